@@ -1,0 +1,150 @@
+//! Writing, renewing and removing keys.
+//!
+//! Redis's one thread is the limit of a load, so each batch asks as little of it as it can: the
+//! widest commands that the server and the topology allow.
+
+use redis::{Cmd, Pipeline};
+
+use super::Cache;
+use super::fence::{Fence, Growth};
+use super::node::{Node, command, command_over, push};
+use super::pieces::is_large;
+use crate::model::{Entry, RedisType, Result, Ttl};
+
+/// An entry to write, and for how long.
+#[derive(Clone, Copy)]
+pub struct Write<'a> {
+    pub entry: Entry<'a>,
+    pub ttl: Ttl,
+}
+
+impl Cache {
+    /// Writes each entry in one step, so that readers see the old value or the new (promise 1).
+    pub async fn commit(&self, fence: &Fence, kind: RedisType, writes: &[Write<'_>]) -> Result<()> {
+        let (large, small): (Vec<Write>, Vec<Write>) =
+            writes.iter().partition(|write| is_large(kind, write.entry));
+        let (small, keys) =
+            (&small, small.iter().map(|write| write.entry.key()).collect::<Vec<_>>());
+        self.scatter(&keys, |node, share| async move {
+            let writes: Vec<_> = share.iter().map(|&index| small[index]).collect();
+            let keys: Vec<_> = writes.iter().map(|write| write.entry.key()).collect();
+            let commands = match kind {
+                RedisType::String => set_strings(&node, &writes),
+                _ => replace_collections(&node, kind, &keys, &writes),
+            };
+            fence.pass(&node, Growth::Grows, &keys, commands).await?;
+            Ok(share)
+        })
+        .await?;
+        for write in large {
+            self.stage_and_swap(fence, kind, write).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives each key its TTL. Returns `false` for a key that turns out to be gone.
+    ///
+    /// This needs no fence, as it cannot put a value back.
+    pub async fn renew(&self, keys: &[&[u8]], ttls: &[Ttl]) -> Result<Vec<bool>> {
+        self.scatter(keys, |node, share| async move {
+            let mut commands = Pipeline::with_capacity(share.len());
+            for &index in &share {
+                commands.add_command(expire(keys[index], ttls[index]));
+            }
+            let changed: Vec<bool> = node.ask_all(&commands).await?;
+            // PERSIST answers alike for a missing key and for one that had no TTL.
+            Ok(share
+                .iter()
+                .zip(changed)
+                .map(|(&index, changed)| changed || ttls[index] == Ttl::Never)
+                .collect())
+        })
+        .await
+    }
+
+    pub async fn remove(&self, fence: &Fence, keys: &[&[u8]]) -> Result<()> {
+        self.scatter(keys, |node, share| async move {
+            let keys: Vec<_> = share.iter().map(|&index| keys[index]).collect();
+            fence.pass(&node, Growth::Shrinks, &keys, unlink(&node, &keys)).await?;
+            Ok(share)
+        })
+        .await
+        .map(drop)
+    }
+}
+
+fn set_strings(node: &Node, writes: &[Write<'_>]) -> Vec<Cmd> {
+    let mut commands = Vec::new();
+    for group in writes.chunk_by(|a, b| a.ttl == b.ttl) {
+        let ttl = group[0].ttl;
+        let (name, width) = match ttl {
+            Ttl::Never if node.is_single() => ("MSET", group.len()),
+            Ttl::Millis(_) if node.has_msetex => ("MSETEX", group.len()),
+            _ => ("SET", 1),
+        };
+        for writes in group.chunks(width) {
+            let bytes = writes.iter().map(|write| write.entry.key().len() + write.entry.size());
+            let mut set = command(name, 2 * width, bytes.sum());
+            if name == "MSETEX" {
+                set.arg(width);
+            }
+            for write in writes {
+                push(&mut set, write.entry.key());
+                push(&mut set, write.entry.part(0));
+            }
+            if let Ttl::Millis(millis) = ttl {
+                set.arg("PX").arg(millis);
+            }
+            commands.push(set);
+        }
+    }
+    commands
+}
+
+fn replace_collections(
+    node: &Node,
+    kind: RedisType,
+    keys: &[&[u8]],
+    writes: &[Write<'_>],
+) -> Vec<Cmd> {
+    let mut commands = if node.is_single() { unlink(node, keys) } else { Vec::new() };
+    for write in writes {
+        let key = write.entry.key();
+        if !node.is_single() {
+            // A script that fails midway keeps what it did, so no key waits for its members.
+            commands.extend(unlink(node, &[key]));
+        }
+        commands.push(add(kind, key, write.entry));
+        if write.ttl != Ttl::Never {
+            commands.push(expire(key, write.ttl));
+        }
+    }
+    commands
+}
+
+/// Adds `entry`'s parts to the collection under `key`.
+pub(super) fn add(kind: RedisType, key: &[u8], entry: Entry<'_>) -> Cmd {
+    let name = match kind {
+        RedisType::String => "APPEND",
+        RedisType::Hash => "HSET",
+        RedisType::Set => "SADD",
+        RedisType::Zset => "ZADD",
+        RedisType::List => "RPUSH",
+    };
+    let mut add = command(name, entry.parts().len(), key.len() + entry.size());
+    push(&mut add, key);
+    entry.parts().for_each(|part| push(&mut add, part));
+    add
+}
+
+pub(super) fn expire(key: &[u8], ttl: Ttl) -> Cmd {
+    match ttl {
+        Ttl::Never => command_over("PERSIST", [key].into_iter()),
+        Ttl::Millis(millis) => command_over("PEXPIRE", [key].into_iter()).arg(millis).take(),
+    }
+}
+
+fn unlink(node: &Node, keys: &[&[u8]]) -> Vec<Cmd> {
+    let width = if node.is_single() { keys.len().max(1) } else { 1 };
+    keys.chunks(width).map(|keys| command_over("UNLINK", keys.iter().copied())).collect()
+}

@@ -1,0 +1,193 @@
+//! What the cache holds where entries belong.
+//!
+//! No command here can return much more than the entry that it is compared with, whatever
+//! someone else has put under the key.
+
+use redis::{Cmd, Pipeline, Value, cmd, pipe};
+
+use super::Cache;
+use super::fault::Fault;
+use super::node::{Node, command, command_over, push};
+use super::pieces::{is_large, length_command, pieces};
+use crate::model::{Entries, Entry, Found, RedisType, Result};
+
+/// How exact a comparison has to be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Care {
+    /// Where a string belongs, a value of another type may pass for nothing. That is cheaper.
+    Values,
+    ValuesAndTypes,
+}
+
+impl Cache {
+    pub async fn compare(
+        &self,
+        kind: RedisType,
+        entries: &Entries,
+        care: Care,
+    ) -> Result<Vec<Found>> {
+        let keys: Vec<_> = entries.iter().map(|entry| entry.key()).collect();
+        self.scatter(&keys, |node, share| async move {
+            let entries: Vec<_> = share.into_iter().map(|index| entries.get(index)).collect();
+            if kind == RedisType::String
+                && node.is_single()
+                && let Some(found) = all_at_once(&node, &entries, care).await?
+            {
+                return Ok(found);
+            }
+            one_by_one(&node, kind, &entries).await
+        })
+        .await
+    }
+
+    /// Which of `keys` exist.
+    pub async fn exist(&self, keys: &[&[u8]]) -> Result<Vec<bool>> {
+        self.scatter(keys, |node, share| async move {
+            let mut commands = Pipeline::with_capacity(share.len());
+            for index in share {
+                commands.cmd("EXISTS").arg(keys[index]);
+            }
+            node.ask_all(&commands).await
+        })
+        .await
+    }
+}
+
+/// Compares strings by one `MGET`. That cannot say which key has another type, hence the `None`.
+async fn all_at_once(
+    node: &Node,
+    entries: &[Entry<'_>],
+    care: Care,
+) -> Result<Option<Vec<Found>>, Fault> {
+    let mut commands = pipe();
+    commands.add_command(command_over("MGET", entries.iter().map(Entry::key)));
+    if care == Care::ValuesAndTypes {
+        commands.add_command(command_over("EXISTS", entries.iter().map(Entry::key)));
+    }
+    let mut replies = node.ask(&commands).await?.into_iter();
+    let values = match replies.next().unwrap_or_default() {
+        Value::Array(values) => values,
+        other => return node.check(&other).and(Err(Fault::garbled())),
+    };
+    if let Some(existing) = replies.next()
+        && node.parse::<usize>(existing)?
+            > values.iter().filter(|value| **value != Value::Nil).count()
+    {
+        return Ok(None);
+    }
+    let found = entries
+        .iter()
+        .zip(values)
+        .map(|(entry, value)| judge(node, RedisType::String, *entry, value));
+    found.collect::<Result<_, _>>().map(Some)
+}
+
+async fn one_by_one(
+    node: &Node,
+    kind: RedisType,
+    entries: &[Entry<'_>],
+) -> Result<Vec<Found>, Fault> {
+    // A hash has no more fields than a table has columns, so one command can read it.
+    let in_pieces = |entry: Entry<'_>| kind != RedisType::Hash && is_large(kind, entry);
+    let mut commands = Pipeline::with_capacity(entries.len());
+    for &entry in entries {
+        let members = if in_pieces(entry) { 0 } else { entry.parts().len() / kind.stride() };
+        commands.add_command(read(kind, entry.key(), 0, members + 1));
+    }
+    let mut all = Vec::with_capacity(entries.len());
+    for (&entry, reply) in entries.iter().zip(node.ask(&commands).await?) {
+        all.push(match judge(node, kind, entry, reply)? {
+            Found::Other(_) | Found::Same
+                if in_pieces(entry) && same_in_pieces(node, kind, entry).await? =>
+            {
+                Found::Same
+            }
+            Found::Same if in_pieces(entry) => Found::Other(Vec::new()),
+            found => found,
+        });
+    }
+    Ok(all)
+}
+
+async fn same_in_pieces(node: &Node, kind: RedisType, entry: Entry<'_>) -> Result<bool, Fault> {
+    let length: usize = node.ask_one(cmd(length_command(kind)).arg(entry.key()).take()).await?;
+    if length * kind.stride() != entry.parts().len() {
+        return Ok(false);
+    }
+    for range in pieces(kind, entry) {
+        let piece = entry.piece(range.clone());
+        let same = if kind == RedisType::Set {
+            let question =
+                command_over("SMISMEMBER", [entry.key()].into_iter().chain(piece.parts()));
+            !node.ask_one::<Vec<bool>>(question).await?.contains(&false)
+        } else {
+            let window =
+                read(kind, entry.key(), range.start / kind.stride(), range.len() / kind.stride());
+            judge(node, kind, piece, node.ask_one(window).await?)? == Found::Same
+        };
+        if !same {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Reads up to `count` members. Only lists and sorted sets can start `from` other than 0.
+fn read(kind: RedisType, key: &[u8], from: usize, count: usize) -> Cmd {
+    let name = match kind {
+        RedisType::String => "GET",
+        RedisType::Hash => "HRANDFIELD",
+        RedisType::Set => "SRANDMEMBER",
+        RedisType::Zset => "ZRANGE",
+        RedisType::List => "LRANGE",
+    };
+    let mut read = command(name, 1, key.len());
+    push(&mut read, key);
+    match kind {
+        RedisType::String => &mut read,
+        RedisType::Hash => read.arg(count).arg("WITHVALUES"),
+        RedisType::Set => read.arg(count),
+        RedisType::Zset => read.arg(from).arg(from + count - 1).arg("WITHSCORES"),
+        RedisType::List => read.arg(from).arg(from + count - 1),
+    };
+    read
+}
+
+/// Holds the reply to [`read`] against `entry`.
+fn judge(node: &Node, kind: RedisType, entry: Entry<'_>, reply: Value) -> Result<Found, Fault> {
+    let mut theirs: Vec<Vec<u8>> = match reply {
+        Value::Nil => return Ok(Found::Nothing),
+        Value::BulkString(value) if value == entry.part(0) => return Ok(Found::Same),
+        Value::BulkString(value) => return Ok(Found::Other(vec![value])),
+        Value::ServerError(error) if error.code() == "WRONGTYPE" => return Ok(Found::OtherType),
+        reply => node.parse(reply)?,
+    };
+    if theirs.is_empty() {
+        return Ok(Found::Nothing);
+    }
+    match kind {
+        RedisType::Set => theirs.sort_unstable(),
+        RedisType::Zset => theirs.chunks_exact_mut(2).for_each(<[_]>::reverse),
+        _ => {}
+    }
+    let ours = entry.parts();
+    let same = theirs.len() == ours.len()
+        && (ours.clone().eq(theirs.iter().map(Vec::as_slice))
+            || match kind {
+                RedisType::Hash => {
+                    sorted_pairs(ours) == sorted_pairs(theirs.iter().map(Vec::as_slice))
+                }
+                // The same score can be written in several ways.
+                RedisType::Zset => ours.zip(&theirs).enumerate().all(|(index, (ours, theirs))| {
+                    ours == theirs || index % 2 == 0 && Entry::score(ours) == Entry::score(theirs)
+                }),
+                _ => false,
+            });
+    Ok(if same { Found::Same } else { Found::Other(theirs) })
+}
+
+fn sorted_pairs<'a>(mut parts: impl Iterator<Item = &'a [u8]>) -> Vec<(&'a [u8], &'a [u8])> {
+    let mut pairs: Vec<_> = std::iter::from_fn(|| parts.next().zip(parts.next())).collect();
+    pairs.sort_unstable();
+    pairs
+}

@@ -1,0 +1,74 @@
+//! What went wrong with one attempt, and whether another can do better.
+
+use redis::{ErrorKind, RedisError, ServerError};
+
+use crate::model::Error;
+
+#[derive(Clone, Debug)]
+pub(super) enum Fault {
+    /// The connection, or what is known of the primaries, is no good: start both afresh.
+    Link(Error),
+    /// The server cannot do it now.
+    Busy(Error),
+    /// Another attempt would end the same way.
+    Final(Error),
+}
+
+impl Fault {
+    pub fn into_error(self) -> Error {
+        let (Self::Link(error) | Self::Busy(error) | Self::Final(error)) = self;
+        error
+    }
+
+    pub fn garbled() -> Self {
+        Self::Link(Error::passing("the server's answer is not one that Redis gives"))
+    }
+
+    pub fn of_client(address: &str, error: &RedisError) -> Self {
+        let text = error.to_string();
+        if let Some(code) = error.code() {
+            Self::of_reply(address, code, error.detail().unwrap_or_default())
+        } else if error.kind() == ErrorKind::AuthenticationFailed {
+            Self::of_reply(address, "WRONGPASS", "the user or the password is wrong")
+        } else if error.kind() == ErrorKind::InvalidClientConfig || text.contains("certificate") {
+            let error = Error::permanent(format!("cannot connect to {address}: {text}"));
+            Self::Final(error.help("check the cache's `url` and `ca_file`"))
+        } else {
+            let error = Error::passing(format!("cannot reach {address}: {text}"));
+            Self::Link(
+                error.help("check that it is up, and that `url` says rediss:// if it needs TLS"),
+            )
+        }
+    }
+
+    pub fn of_server(address: &str, error: &ServerError) -> Self {
+        Self::of_reply(address, error.code(), error.details().unwrap_or_default())
+    }
+
+    /// Goes by words and not by codes, since an error inside a script is wrapped in `ERR`.
+    fn of_reply(address: &str, code: &str, detail: &str) -> Self {
+        let detail = detail.split(" script: ").next().unwrap_or(detail);
+        let text = format!("{code} {detail}");
+        let says = |words: &[&str]| words.iter().any(|word| text.contains(word));
+        let passing = || Error::passing(format!("{address} answered {text}"));
+        let permanent = || Error::permanent(format!("{address} answered {text}"));
+        if says(&["OOM "]) {
+            let error = Error::passing(format!("{address} is out of memory: {text}"));
+            Self::Busy(error.help("raise `maxmemory`; `preheat plan` shows how much the jobs need"))
+        } else if says(&["NOAUTH", "WRONGPASS"]) {
+            let detail = if code == "NOAUTH" { "it asks for a password" } else { detail };
+            let error = Error::permanent(format!("authentication failed at {address}: {detail}"));
+            Self::Final(error.help("check the cache's `username` and `password`"))
+        } else if says(&["NOPERM", "ACL failure", "can't run this command", "can't access"]) {
+            Self::Final(permanent().help("grant the user what docs/caches.md lists"))
+        } else if says(&["unknown command", "DB index", "SELECT is not allowed"]) {
+            Self::Final(
+                permanent().help("check the cache's `url`; it needs Redis 6.2 or later, or Valkey"),
+            )
+        } else if says(&["READONLY"]) {
+            Self::Link(passing().help("point the cache's `url` at the primary"))
+        } else {
+            Self::Link(passing())
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! One primary, and the few connections that all jobs share to it.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, Value};
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use super::fault::Fault;
+
+/// Enough to keep Redis's one thread busy. Any more would only queue ahead of the readers.
+const CONNECTIONS: usize = 4;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub(super) struct Node {
+    pub address: String,
+    /// On a Cluster, a hash tag that this node owns, for keys that must be on it.
+    pub tag: Option<String>,
+    pub has_msetex: bool,
+    client: Client,
+    permits: Semaphore,
+    idle: Mutex<Vec<MultiplexedConnection>>,
+}
+
+impl Node {
+    pub fn new(client: Client) -> Self {
+        Self {
+            address: client.get_connection_info().addr().to_string(),
+            tag: None,
+            has_msetex: false,
+            client,
+            permits: Semaphore::new(CONNECTIONS),
+            idle: Mutex::default(),
+        }
+    }
+
+    /// Whether one command may name any keys. On a Cluster they would have to share a slot.
+    pub fn is_single(&self) -> bool {
+        self.tag.is_none()
+    }
+
+    pub fn database(&self) -> i64 {
+        self.client.get_connection_info().redis_settings().db()
+    }
+
+    /// The replies to `commands`, of which some may be errors.
+    pub async fn ask(&self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
+        let mut link = self.link().await?;
+        let replies = link.ask(commands).await?;
+        link.release();
+        Ok(replies)
+    }
+
+    /// The replies to `commands`, or the first error among them.
+    pub async fn ask_all<T: FromRedisValue>(&self, commands: &Pipeline) -> Result<Vec<T>, Fault> {
+        self.ask(commands).await?.into_iter().map(|reply| self.parse(reply)).collect()
+    }
+
+    pub async fn ask_one<T: FromRedisValue>(&self, command: Cmd) -> Result<T, Fault> {
+        let mut replies = self.ask_all(redis::pipe().add_command(command)).await?;
+        replies.pop().ok_or_else(Fault::garbled)
+    }
+
+    /// The reply to a command that an ACL or a proxy may well refuse.
+    pub async fn ask_if_allowed<T: FromRedisValue>(
+        &self,
+        command: Cmd,
+    ) -> Result<Option<T>, Fault> {
+        match self.ask(redis::pipe().add_command(command)).await?.pop() {
+            Some(Value::ServerError(error)) if matches!(error.code(), "NOPERM" | "ERR") => Ok(None),
+            reply => self.parse(reply.unwrap_or_default()).map(Some),
+        }
+    }
+
+    pub fn parse<T: FromRedisValue>(&self, reply: Value) -> Result<T, Fault> {
+        self.check(&reply)?;
+        T::from_redis_value(reply).map_err(|_| Fault::garbled())
+    }
+
+    /// Fails at the first error in `reply`, which may be that of a transaction.
+    pub fn check(&self, reply: &Value) -> Result<(), Fault> {
+        match reply {
+            Value::ServerError(error) => Err(Fault::of_server(&self.address, error)),
+            Value::Array(replies) => replies.iter().try_for_each(|reply| self.check(reply)),
+            _ => Ok(()),
+        }
+    }
+
+    /// A connection that nobody else uses meanwhile, as `WATCH` requires.
+    pub async fn link(&self) -> Result<Link<'_>, Fault> {
+        let permit = self.permits.acquire().await.ok();
+        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let connection = match idle {
+            Some(connection) => connection,
+            None => {
+                let config = AsyncConnectionConfig::new()
+                    .set_connection_timeout(Some(CONNECT_TIMEOUT))
+                    .set_response_timeout(Some(RESPONSE_TIMEOUT));
+                let connecting = self.client.get_multiplexed_async_connection_with_config(&config);
+                connecting.await.map_err(|error| Fault::of_client(&self.address, &error))?
+            }
+        };
+        Ok(Link { node: self, connection, _permit: permit })
+    }
+}
+
+/// A borrowed connection. Unless it is released it is closed, since its state is then unknown.
+pub(super) struct Link<'a> {
+    node: &'a Node,
+    connection: MultiplexedConnection,
+    _permit: Option<SemaphorePermit<'a>>,
+}
+
+impl Link<'_> {
+    pub async fn ask(&mut self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
+        if commands.is_empty() {
+            return Ok(Vec::new());
+        }
+        let replies = self.connection.send_packed_commands(commands, 0, commands.len()).await;
+        replies.map_err(|error| Fault::of_client(&self.node.address, &error))
+    }
+
+    pub fn release(self) {
+        self.node.idle.lock().unwrap_or_else(PoisonError::into_inner).push(self.connection);
+    }
+}
+
+/// A command with room for `words` more arguments of `bytes` in all.
+pub(super) fn command(name: &str, words: usize, bytes: usize) -> Cmd {
+    // The slack is for the name, and for a key or a TTL that the caller did not count.
+    let mut command = Cmd::with_capacity(words + 4, bytes + 48);
+    command.arg(name);
+    command
+}
+
+/// A command whose arguments are `keys`.
+pub(super) fn command_over<'a>(name: &str, keys: impl Iterator<Item = &'a [u8]> + Clone) -> Cmd {
+    let mut all = command(name, keys.size_hint().0, keys.clone().map(<[u8]>::len).sum());
+    keys.for_each(|key| push(&mut all, key));
+    all
+}
+
+/// Adds one argument, as it is.
+#[inline]
+pub(super) fn push(command: &mut Cmd, word: &[u8]) {
+    redis::RedisWrite::write_arg(command, word);
+}

@@ -1,0 +1,130 @@
+//! The command line.
+
+mod check;
+mod demo;
+mod jobs;
+mod output;
+mod plan;
+mod run;
+mod warm;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{Parser, Subcommand};
+
+use crate::config::{self, Catalog};
+use crate::engine::Engine;
+use crate::model::Error;
+use output::Output;
+
+/// Keeps Redis warm from SQL.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 done, 1 failed or held, 2 bad arguments, 78 bad configuration."
+)]
+struct Arguments {
+    /// The main configuration file [default: ./preheat.toml, else /etc/preheat/preheat.toml]
+    #[arg(long, short, global = true, env = "PREHEAT_CONFIG", value_name = "PATH")]
+    config: Option<PathBuf>,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon, which keeps every job's keys fresh
+    Run,
+    /// Run jobs now, in this process
+    Warm(warm::Arguments),
+    /// Show what a run would create, update and remove, and write nothing
+    Plan(plan::Arguments),
+    /// Validate the configuration
+    Check(check::Arguments),
+    /// Run the daemon on a sample shop and a private Redis
+    Demo,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Exit {
+    Done = 0,
+    Failed = 1,
+    BadArguments = 2,
+    /// `EX_CONFIG`, on which systemd can be told not to restart.
+    BadConfiguration = 78,
+}
+
+/// Why a command ended early.
+enum Stop {
+    With(Exit, Error),
+    /// The cause has been shown.
+    Shown(Exit),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::With(Exit::Failed, error)
+    }
+}
+
+/// What every command starts from.
+struct Context {
+    config: Option<PathBuf>,
+    output: Output,
+}
+
+impl Context {
+    /// Loads the configuration, and shows whatever is wrong with it.
+    fn engine(&self) -> Result<Arc<Engine>, Stop> {
+        let path = config::locate(self.config.clone())
+            .map_err(|error| Stop::With(Exit::BadConfiguration, error))?;
+        match Catalog::load(&path, chrono::Utc::now()) {
+            Ok(catalog) => {
+                self.output.warnings(&catalog.warnings);
+                Ok(Engine::new(catalog))
+            }
+            Err(problems) => {
+                self.output.problems(&problems);
+                Err(Stop::Shown(Exit::BadConfiguration))
+            }
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { config, json, command } = Arguments::parse();
+    // sqlx and redis both take the process's provider. It fails only if there is one already.
+    _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let context = Context { config, output: Output::start(json) };
+    let outcome = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => {
+            let outcome = runtime.block_on(dispatch(command, &context));
+            // A name lookup that hangs must not keep the process.
+            runtime.shutdown_background();
+            outcome
+        }
+        Err(error) => Err(Error::permanent(error).within("cannot start").into()),
+    };
+    ExitCode::from(match outcome {
+        Ok(exit) | Err(Stop::Shown(exit)) => exit,
+        Err(Stop::With(exit, error)) => {
+            context.output.error(error);
+            exit
+        }
+    } as u8)
+}
+
+async fn dispatch(command: Command, context: &Context) -> Result<Exit, Stop> {
+    match command {
+        Command::Run => run::run(context).await,
+        Command::Warm(arguments) => warm::run(context, arguments).await,
+        Command::Plan(arguments) => plan::run(context, arguments).await,
+        Command::Check(arguments) => check::run(context, arguments).await,
+        Command::Demo => demo::run(context).await,
+    }
+}

@@ -1,0 +1,37 @@
+//! `preheat run`
+
+use super::{Context, Exit, Stop};
+use crate::daemon::{self, Signals};
+use crate::model::{Report, Status};
+
+pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
+    let mut signals = Signals::catch()?;
+    daemon::run(context.engine()?, &mut signals, |report| {
+        log(report);
+        if context.output.json {
+            context.output.report(report);
+        }
+    })
+    .await?;
+    Ok(Exit::Done)
+}
+
+fn log(report: &Report) {
+    let Report { job, status, trigger, counts, version, duration_ms, error, help, .. } = report;
+    macro_rules! log_at {
+        ($level:ident) => {
+            tracing::$level!(
+                %job, %status, %trigger,
+                rows = counts.rows, skipped = counts.skipped, created = counts.created,
+                updated = counts.updated, unchanged = counts.unchanged, removed = counts.removed,
+                version, duration_ms, error, help,
+                "run ended"
+            )
+        };
+    }
+    match status {
+        Status::Ok | Status::Running => log_at!(info),
+        Status::Held | Status::Cancelled => log_at!(warn),
+        Status::Failed | Status::Interrupted => log_at!(error),
+    }
+}

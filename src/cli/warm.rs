@@ -1,0 +1,63 @@
+//! `preheat warm`
+
+use std::time::Duration;
+
+use chrono::Utc;
+
+use super::jobs::{Foreground, choose};
+use super::{Context, Exit, Stop};
+use crate::engine::Request;
+use crate::model::{Error, Job, Report, Status, Trigger};
+use crate::state::State;
+
+/// How often a lease that is taken is asked for again.
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Names or globs [default: all jobs]
+    #[arg(value_name = "JOB")]
+    jobs: Vec<String>,
+    /// Carry out a mass removal at once, and on a first run overwrite values of another shape
+    #[arg(long)]
+    force: bool,
+}
+
+pub(super) async fn run(
+    context: &Context,
+    Arguments { jobs, force }: Arguments,
+) -> Result<Exit, Stop> {
+    let (engine, output) = (context.engine()?, context.output);
+    let catalog = engine.catalog();
+    let jobs = choose(catalog, &jobs)?;
+    let state = State::open(&catalog.state).await?;
+
+    let warm = async |job: &Job, request: &Request| {
+        let mut said_so = false;
+        let (status, error) = loop {
+            match engine.run(&state, job, request).await {
+                Ok(Some(report)) => return report,
+                Err(error) => break (Status::Failed, error),
+                Ok(None) if std::mem::replace(&mut said_so, true) => {}
+                Ok(None) => {
+                    output.note(format_args!("{}: waiting for another run to end", job.name))
+                }
+            }
+            if request.cancel.run_until_cancelled(tokio::time::sleep(POLL)).await.is_none() {
+                break (Status::Cancelled, Error::passing("cancelled before it began"));
+            }
+        };
+        let mut report = Report::running(&job.name, request.trigger, Utc::now());
+        report.end_with(status, error);
+        report
+    };
+    let foreground =
+        Foreground { catalog, state: Some(&state), output, trigger: Trigger::Manual, force };
+    let exit = foreground.each(&jobs, warm, |report| {
+        output.report(&report);
+        report.status == Status::Ok
+    });
+    let exit = exit.await;
+    state.close().await;
+    exit
+}

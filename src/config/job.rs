@@ -1,0 +1,264 @@
+//! One `[jobs.NAME]` table, and the rules that tie its settings to each other and to other jobs.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use chrono_tz::{TZ_VARIANTS, Tz};
+use humantime::format_duration;
+
+use super::section::{Section, Value, flag, text, texts};
+use super::{CacheConfig, Level, Location, SourceConfig, duration};
+use crate::model::{
+    Cron, Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Schedule,
+    Template, Time, closest,
+};
+
+const DEFAULT_HOLD: Duration = Duration::from_secs(5 * 60);
+/// Without a limit, one half-open connection would stop a job for good.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+
+/// Sources or caches by name. One with a mistake of its own is `None`, and can still be named.
+type Named<T> = [(String, Option<T>)];
+
+pub(super) struct Reader<'a> {
+    sources: &'a Named<SourceConfig>,
+    caches: &'a Named<CacheConfig>,
+    namespace: &'a str,
+    now: Time,
+    /// The job that makes each shape of key in each cache.
+    shapes: HashMap<(String, Vec<String>), (String, Location)>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        sources: &'a Named<SourceConfig>,
+        caches: &'a Named<CacheConfig>,
+        namespace: &'a str,
+        now: Time,
+    ) -> Self {
+        Self { sources, caches, namespace, now, shapes: HashMap::new() }
+    }
+
+    pub fn read(&mut self, name: &str, section: &mut Section) -> Option<Job> {
+        let source = choose(section, "source", self.sources);
+        let cache = choose(section, "caches", self.caches).map(|(name, _)| name.clone());
+        let database =
+            source.and_then(|(_, config)| config.as_ref()).map(|config| &config.database);
+        let dialect = database.map_or(Dialect::Postgres, |database| database.dialect());
+        let query = section.required("query", "\"select id, name from products\"", |value| {
+            Query::parse(text(value)?, dialect)
+        });
+        let key = section.required("key", "\"product:{id}\"", |value| self.key(value));
+        let key_type = if section.has("type") { None } else { Some(KeyType::String) };
+        let key_type = section.optional("type", parse_type).or(key_type);
+        let value = section.optional("value", |value| text(value)?.parse());
+        let score = section.optional("score", column);
+        let omit = section.optional("omit", texts).unwrap_or_default();
+        let expiry = expiry(section);
+        let schedule = self.schedule(section, expiry);
+        let timeout = section.optional("timeout", duration::positive).unwrap_or(DEFAULT_TIMEOUT);
+        let prune = section.optional("prune", flag).unwrap_or(true);
+        let hold =
+            section.optional("hold", |value| duration::or_word("manual", duration::any, value));
+        let hold = hold.unwrap_or(Some(DEFAULT_HOLD)).map_or(HoldFor::Manual, HoldFor::Time);
+
+        if let Some(key_type) = key_type {
+            check_type(section, key_type);
+        }
+        if let Some(key) = &key {
+            self.claim_shape(section, name, cache.clone().unwrap_or_default(), key);
+        }
+        // A mistake elsewhere must not hide a missing column, so the job is put together from
+        // whatever is valid. With any mistake, the catalog is refused all the same.
+        let job = Job {
+            name: name.to_owned(),
+            source: source.map(|(name, _)| name.clone()).unwrap_or_default(),
+            cache: cache.unwrap_or_default(),
+            query: query?,
+            key: key?,
+            key_type: key_type.unwrap_or(KeyType::String),
+            value,
+            score,
+            omit,
+            expiry: expiry.unwrap_or(Expiry::Never),
+            schedule,
+            timeout,
+            prune,
+            hold,
+        };
+        if let Some(Err(mismatches)) = job.query.columns().map(|all| Renderer::bind(&job, all)) {
+            for mismatch in mismatches {
+                section.report(Level::Error, mismatch.setting, mismatch.error);
+            }
+        }
+        Some(job)
+    }
+
+    fn key(&self, value: &Value) -> Result<Template> {
+        let text = text(value)?;
+        if text.is_empty() {
+            return Err(Error::permanent("is empty").help("write one such as \"product:{id}\""));
+        }
+        if text.starts_with(&format!("{}:", self.namespace)) {
+            return Err(Error::permanent(format!(
+                "starts with `{}:`, like preheat's own keys",
+                self.namespace
+            ))
+            .help("start it otherwise, or set another `namespace`"));
+        }
+        text.parse()
+    }
+
+    /// Two jobs with one shape of key would overwrite and prune each other's keys.
+    fn claim_shape(&mut self, section: &Section, job: &str, cache: String, key: &Template) {
+        let claim = (job.to_owned(), section.location("key"));
+        let (owner, at) = self.shapes.entry((cache, key.literals().to_vec())).or_insert(claim);
+        if owner != job {
+            let error = Error::permanent(format!("has the same shape as the key of job `{owner}`"));
+            section.error(
+                "key",
+                error.help(format!("give each job its own prefix; the other is at {at}")),
+            );
+        }
+    }
+
+    fn schedule(&self, section: &mut Section, expiry: Option<Expiry>) -> Schedule {
+        let every = section.optional("every", duration::positive);
+        let zone = section.optional("timezone", timezone).unwrap_or(Tz::UTC);
+        let cron = section.optional("cron", |value| {
+            let cron = Cron::parse(text(value)?, zone)?;
+            let never = || Error::permanent("never fires").help("check its day and month");
+            let gap = cron.longest_gap(self.now).ok_or_else(never)?;
+            Ok((cron, gap))
+        });
+        if section.has("every") && section.has("cron") {
+            section.error("cron", Error::permanent("and `every` are both set").help("keep one"));
+        }
+        let (schedule, gap) = match (every, cron) {
+            (Some(every), _) => (Schedule::Every(every), every),
+            (_, Some((cron, gap))) => (Schedule::Cron(Box::new(cron)), gap),
+            _ => return Schedule::AsNeeded,
+        };
+        if let Some(Expiry::After { ttl, .. }) = expiry
+            && ttl <= gap
+        {
+            let (level, comparison, outcome) = if ttl < gap {
+                (Level::Error, "shorter than", "would")
+            } else {
+                (Level::Warning, "no longer than", "may")
+            };
+            let message = format!(
+                "`ttl` ({}) is {comparison} the longest gap between runs ({}), \
+                 so keys {outcome} expire before they are refreshed",
+                format_duration(ttl),
+                format_duration(gap),
+            );
+            let help =
+                "lengthen `ttl`, run more often, or leave the schedule out for preheat to choose";
+            section.report(level, "ttl", Error::permanent(message).help(help));
+        }
+        schedule
+    }
+}
+
+/// The source or cache that `key` names, or the only one there is.
+fn choose<'a, T>(
+    section: &mut Section,
+    key: &'static str,
+    all: &'a Named<T>,
+) -> Option<&'a (String, Option<T>)> {
+    let noun = key.trim_end_matches('s');
+    let names = || all.iter().map(|(name, _)| name.as_str());
+    let choices = || match all {
+        [] => format!("add a [{noun}s.NAME] table with a `url`"),
+        _ => format!("set `{key}` to one of {}", names().collect::<Vec<_>>().join(", ")),
+    };
+    let chosen = section.optional(key, |value| {
+        let [name] = &texts(value)?[..] else {
+            return Err(Error::permanent(format!("must name exactly one {noun}")).help(choices()));
+        };
+        all.iter().find(|(known, _)| known == name).ok_or_else(|| {
+            let help = closest(name, names()).map(|known| format!("did you mean `{known}`?"));
+            Error::permanent(format!("names `{name}`, which is not defined"))
+                .help(help.unwrap_or_else(choices))
+        })
+    });
+    match all {
+        _ if section.has(key) => chosen,
+        [only] => Some(only),
+        _ => {
+            section.report(
+                Level::Error,
+                key,
+                Error::permanent(format!("it has no {noun}")).help(choices()),
+            );
+            None
+        }
+    }
+}
+
+fn expiry(section: &mut Section) -> Option<Expiry> {
+    let ttl = section.required("ttl", "\"1h\", or \"never\"", |value| {
+        duration::or_word("never", duration::positive, value)
+    });
+    let jitter = section.optional("jitter", |value| {
+        let percent = value.as_str().and_then(|text| text.trim().strip_suffix('%'));
+        match percent.and_then(|number| number.trim().parse::<f64>().ok()) {
+            Some(percent @ 0.0..=100.0) => {
+                Ok(ttl.flatten().unwrap_or_default().mul_f64(percent / 100.0))
+            }
+            _ => duration::any(value),
+        }
+    });
+    if ttl == Some(None) && jitter.is_some_and(|jitter| !jitter.is_zero()) {
+        let error = Error::permanent("`jitter` does nothing for keys that never expire");
+        section.report(Level::Warning, "jitter", error.help("remove it"));
+    }
+    Some(
+        ttl?.map_or(Expiry::Never, |ttl| Expiry::After { ttl, jitter: jitter.unwrap_or(ttl / 10) }),
+    )
+}
+
+/// Refuses the settings that `key_type` would ignore, and asks for those that it needs.
+fn check_type(section: &Section, key_type: KeyType) {
+    let refuse = |key: &str, why: &str, help: &str| {
+        if section.has(key) {
+            section.error(key, Error::permanent(why).help(help));
+        }
+    };
+    match key_type {
+        KeyType::Zset => section.demand("score", "\"column\""),
+        _ => refuse("score", "is only for sorted sets", "remove it, or set type = \"zset\""),
+    }
+    if key_type == KeyType::Hash {
+        refuse("value", "is not for hashes", "choose the fields in the query, or with `omit`");
+    } else if section.has("value") {
+        refuse("omit", "does nothing beside `value`", "keep one");
+    }
+}
+
+fn parse_type(value: &Value) -> Result<KeyType> {
+    let typed = text(value)?.trim();
+    KeyType::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(typed)).ok_or_else(
+        || {
+            Error::permanent(format!("is `{typed}`, which is no type"))
+                .help(format!("the types are {}", KeyType::ALL.map(KeyType::name).join(", ")))
+        },
+    )
+}
+
+/// A column's name, with or without the braces that it has in a template.
+fn column(value: &Value) -> Result<String> {
+    Ok(text(value)?.trim().trim_start_matches('{').trim_end_matches('}').to_owned())
+}
+
+fn timezone(value: &Value) -> Result<Tz> {
+    let typed = text(value)?.trim();
+    TZ_VARIANTS.into_iter().find(|zone| zone.name().eq_ignore_ascii_case(typed)).ok_or_else(|| {
+        let help = match closest(typed, TZ_VARIANTS.iter().map(|zone| zone.name())) {
+            Some(zone) => format!("did you mean `{zone}`?"),
+            None => "write an IANA name, as in \"Europe/Berlin\"".into(),
+        };
+        Error::permanent(format!("is `{typed}`, which is no time zone")).help(help)
+    })
+}

@@ -1,0 +1,133 @@
+//! From a query's rows to batches of entries, each key exactly once.
+
+use std::collections::VecDeque;
+
+use futures_util::Stream;
+
+use super::groups::Groups;
+use super::index::{Index, Sighting};
+use super::refresh::Refresh;
+use crate::model::{Entries, Error, Expiry, Renderer, Result, Rows, Ttl};
+use crate::source::Reading;
+
+pub(super) struct Batch {
+    pub entries: Entries,
+    /// The indices of the entries that the ledger lacks.
+    pub new: Vec<usize>,
+    /// How many entries of the run come before these.
+    ordinal: u64,
+    expiry: Expiry,
+    seed: u64,
+}
+
+impl Batch {
+    pub fn ttl(&self, index: usize) -> Ttl {
+        self.expiry.ttl(self.ordinal + index as u64, self.seed)
+    }
+
+    pub fn new_keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.new.iter().map(|&index| self.entries.get(index).key())
+    }
+}
+
+pub(super) struct Batches<'a> {
+    refresh: &'a Refresh<'a>,
+    renderer: &'a Renderer,
+    /// `None` once the source has confirmed the end.
+    reading: Option<&'a mut Reading>,
+    index: &'a mut Index,
+    /// A collection's rows, which may come in any order, so that none is whole before the end.
+    groups: Option<Groups>,
+    filling: Entries,
+    full: VecDeque<Entries>,
+    own_prefix: String,
+    seed: u64,
+}
+
+impl<'a> Batches<'a> {
+    pub fn new(
+        refresh: &'a Refresh<'a>,
+        renderer: &'a Renderer,
+        reading: &'a mut Reading,
+        index: &'a mut Index,
+    ) -> Self {
+        let key_type = refresh.job.key_type;
+        Self {
+            refresh,
+            renderer,
+            reading: Some(reading),
+            index,
+            groups: key_type.is_collection().then(|| Groups::new(key_type)),
+            filling: Entries::default(),
+            full: VecDeque::new(),
+            own_prefix: format!("{}:", refresh.catalog.namespace),
+            seed: fastrand::u64(..),
+        }
+    }
+
+    pub fn into_stream(self) -> impl Stream<Item = Result<Batch>> {
+        futures_util::stream::try_unfold(self, |mut batches| async move {
+            Ok(batches.next().await?.map(|batch| (batch, batches)))
+        })
+    }
+
+    async fn next(&mut self) -> Result<Option<Batch>> {
+        loop {
+            if let Some(entries) = self.full.pop_front() {
+                return self.admit(entries).map(Some);
+            }
+            if let Some(reading) = &mut self.reading {
+                match reading.next().await? {
+                    Some(rows) => self.render(&rows)?,
+                    None => self.reading = None,
+                }
+            } else if let Some(groups) = self.groups.take() {
+                (self.full, self.groups) = groups.assemble_some().await?;
+            } else if self.filling.is_empty() {
+                return Ok(None);
+            } else {
+                self.full.push_back(std::mem::take(&mut self.filling));
+            }
+        }
+    }
+
+    fn render(&mut self, rows: &Rows) -> Result<()> {
+        let mut skipped = 0;
+        for row in rows.iter() {
+            if !self.renderer.render(row, &mut self.filling)? {
+                skipped += 1;
+            } else if let Some(groups) = &mut self.groups {
+                groups.add(self.filling.get(0))?;
+                self.filling.clear();
+            } else if self.filling.is_full() {
+                self.full.push_back(self.filling.take());
+            }
+        }
+        self.refresh.counts.send_modify(|counts| {
+            counts.rows += rows.iter().len() as u64;
+            counts.skipped += skipped;
+        });
+        Ok(())
+    }
+
+    fn admit(&mut self, entries: Entries) -> Result<Batch> {
+        let (ordinal, mut new) = (self.index.seen(), Vec::new());
+        for (position, entry) in entries.iter().enumerate() {
+            let key = || String::from_utf8_lossy(entry.key());
+            if entry.key().starts_with(self.own_prefix.as_bytes()) {
+                return Err(Error::permanent(format!("key `{}` is among preheat's own", key()))
+                    .help("start `key` with a fixed prefix, or set another `namespace`"));
+            }
+            match self.index.sight(entry.key()) {
+                Sighting::Known => {}
+                Sighting::New => new.push(position),
+                Sighting::Again => {
+                    return Err(Error::permanent(format!("two rows make the key `{}`", key())).help(
+                        "put a unique column into `key`, or gather the rows with type = \"array\"",
+                    ));
+                }
+            }
+        }
+        Ok(Batch { entries, new, ordinal, expiry: self.refresh.job.expiry, seed: self.seed })
+    }
+}

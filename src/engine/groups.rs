@@ -1,0 +1,180 @@
+//! Gathering a collection's rows, which come in any order, by key.
+//!
+//! Members go into partitions by the hash of their key, and past a budget to a temporary file.
+//! When the read is complete, a few partitions at a time become entries. So memory holds the
+//! budget, a 256th of the job, and its largest key.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+
+use hashbrown::HashMap;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::model::words::{frame, unframe};
+use crate::model::{Entries, Entry, Error, KeyType, Renderer, Result, Words};
+
+const PARTITIONS: usize = 256;
+/// Bytes held in memory before all go to the file.
+const BUDGET: usize = 24 * 1024 * 1024;
+/// Bytes turned into entries at once, unless one partition has more.
+const STEP: usize = 2 * 1024 * 1024;
+/// A partition this large holds a key that no cache takes, or a job of 256 GiB.
+const LARGEST_PARTITION: u64 = 1024 * 1024 * 1024;
+
+pub(super) struct Groups {
+    key_type: KeyType,
+    partitions: Vec<Partition>,
+    in_memory: usize,
+    /// It has no name, so it goes when the process does. And its length.
+    file: Option<(File, u64)>,
+}
+
+/// Framed words: for each row its key, its score if it has one, and its member.
+#[derive(Clone, Default)]
+struct Partition {
+    /// Where its earlier rows are in the file, and how long each stretch is.
+    spilled: Vec<(u64, usize)>,
+    tail: Vec<u8>,
+    size: u64,
+}
+
+impl Groups {
+    pub fn new(key_type: KeyType) -> Self {
+        Self {
+            key_type,
+            partitions: vec![Partition::default(); PARTITIONS],
+            in_memory: 0,
+            file: None,
+        }
+    }
+
+    /// Adds one row's key and member.
+    pub fn add(&mut self, row: Entry<'_>) -> Result<()> {
+        let partition = &mut self.partitions[xxh3_64(row.key()) as usize % PARTITIONS];
+        let before = partition.tail.len();
+        frame(row.key(), &mut partition.tail);
+        row.parts().for_each(|part| frame(part, &mut partition.tail));
+        self.in_memory += partition.tail.len() - before;
+        partition.size += (partition.tail.len() - before) as u64;
+        if partition.size > LARGEST_PARTITION {
+            let key = String::from_utf8_lossy(row.key());
+            return Err(Error::permanent(format!("the rows of key `{key}` come to over 1 GiB"))
+                .help("spread them over several keys"));
+        }
+        if self.in_memory > BUDGET {
+            self.spill().map_err(file_error)?;
+        }
+        Ok(())
+    }
+
+    /// Turns some partitions into batches. Returns itself too, if there are more.
+    pub async fn assemble_some(mut self) -> Result<(VecDeque<Entries>, Option<Self>)> {
+        // Sorting one huge key takes seconds, which the runtime's threads cannot spare.
+        let assembling = tokio::task::spawn_blocking(move || {
+            let mut rows = Vec::new();
+            while rows.len() < STEP
+                && let Some(partition) = self.partitions.pop()
+            {
+                self.read(&partition, &mut rows).map_err(file_error)?;
+            }
+            let batches = assemble(self.key_type, &rows)?;
+            Ok((batches, Some(self).filter(|groups| !groups.partitions.is_empty())))
+        });
+        assembling.await.map_err(Error::permanent)?
+    }
+
+    fn spill(&mut self) -> io::Result<()> {
+        let (file, length) = match &mut self.file {
+            Some(open) => open,
+            none => none.insert((tempfile::tempfile()?, 0)),
+        };
+        for partition in self.partitions.iter_mut().filter(|partition| !partition.tail.is_empty()) {
+            let tail = std::mem::take(&mut partition.tail);
+            file.write_all(&tail)?;
+            partition.spilled.push((*length, tail.len()));
+            *length += tail.len() as u64;
+        }
+        self.in_memory = 0;
+        Ok(())
+    }
+
+    fn read(&self, partition: &Partition, rows: &mut Vec<u8>) -> io::Result<()> {
+        rows.reserve(partition.size as usize);
+        if let Some((file, _)) = &self.file {
+            for &(offset, length) in &partition.spilled {
+                let start = rows.len();
+                rows.resize(start + length, 0);
+                file.read_exact_at(&mut rows[start..], offset)?;
+            }
+        }
+        rows.extend_from_slice(&partition.tail);
+        Ok(())
+    }
+}
+
+fn assemble(key_type: KeyType, rows: &[u8]) -> Result<VecDeque<Entries>> {
+    let mut by_key: HashMap<&[u8], Vec<&[u8]>> = HashMap::new();
+    let mut words = unframe(rows);
+    while let Some(key) = words.next() {
+        by_key.entry(key).or_default().extend(words.by_ref().take(key_type.stored_as().stride()));
+    }
+    let (mut batches, mut filling) = (VecDeque::new(), Entries::default());
+    for (key, parts) in by_key {
+        filling.push(|words| {
+            words.push(key);
+            write_value(key_type, parts, words);
+        });
+        Renderer::check_size(filling.get(filling.len() - 1).size()).map_err(|error| {
+            error.within(format_args!("key `{}`", String::from_utf8_lossy(key)))
+        })?;
+        if filling.is_full() {
+            batches.push_back(std::mem::take(&mut filling));
+        }
+    }
+    batches.extend(Some(filling).filter(|last| !last.is_empty()));
+    Ok(batches)
+}
+
+/// Writes the parts of all of a key's rows, given in the query's order, as one value.
+fn write_value(key_type: KeyType, mut parts: Vec<&[u8]>, words: &mut Words) {
+    match key_type {
+        KeyType::Array => {
+            return words.write(|out| {
+                for (index, element) in parts.iter().enumerate() {
+                    out.push(if index == 0 { b'[' } else { b',' });
+                    out.extend_from_slice(element);
+                }
+                out.push(b']');
+            });
+        }
+        KeyType::Set => {
+            parts.sort_unstable();
+            parts.dedup();
+        }
+        KeyType::Zset => {
+            // A member that comes twice keeps its last score, as with ZADD.
+            let scores: HashMap<&[u8], &[u8]> =
+                parts.chunks_exact(2).map(|pair| (pair[1], pair[0])).collect();
+            let mut ranked: Vec<_> = scores
+                .into_iter()
+                .map(|(member, text)| (Entry::score(text), member, text))
+                .collect();
+            ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then_with(|| a.1.cmp(b.1)));
+            parts.clear();
+            parts.extend(ranked.into_iter().flat_map(|(_, member, score)| [score, member]));
+        }
+        KeyType::List | KeyType::String | KeyType::Hash => {}
+    }
+    parts.into_iter().for_each(|part| words.push(part));
+}
+
+fn file_error(error: io::Error) -> Error {
+    let folder = std::env::temp_dir();
+    Error::passing(format!(
+        "cannot keep the rows of a large collection in {}: {error}",
+        folder.display()
+    ))
+    .help("make room there, or name another folder in TMPDIR")
+}

@@ -1,0 +1,74 @@
+//! What only a connection can show of a configuration. Nothing is written, and no query is run.
+
+use futures_util::future::join_all;
+
+use super::Engine;
+use crate::config::{Level, Problem};
+use crate::model::{Error, Job, Renderer, Retry};
+use crate::state::State;
+
+#[derive(Default)]
+pub struct Verdict {
+    /// Servers that cannot be used now.
+    pub unreachable: Vec<Problem>,
+    /// Jobs that cannot work as they are written.
+    pub mistakes: Vec<Problem>,
+}
+
+impl Engine {
+    pub async fn verify(&self) -> Verdict {
+        let sources = self.sources.iter().map(|(name, source)| async move {
+            if let Err(error) = source.probe().await {
+                return vec![(Retry::Passing, self.problem(&format!("sources.{name}"), error))];
+            }
+            let jobs = self.catalog.jobs.iter().filter(|job| job.source == *name);
+            join_all(jobs.map(|job| self.verify_job(job))).await.concat()
+        });
+        let caches = self.caches.iter().map(|(name, cache)| async move {
+            let error = cache.probe().await.err()?;
+            Some((Retry::Passing, self.problem(&format!("caches.{name}"), error)))
+        });
+        let state = async {
+            let error = State::open_if_used(&self.catalog.state).await.err()?;
+            Some((Retry::Passing, self.problem("state", error)))
+        };
+        let (sources, caches, state) = tokio::join!(join_all(sources), join_all(caches), state);
+
+        let mut all: Vec<_> = sources
+            .into_iter()
+            .flatten()
+            .chain(caches.into_iter().flatten())
+            .chain(state)
+            .collect();
+        all.sort_by(|a, b| a.1.location.cmp(&b.1.location));
+        let mut verdict = Verdict::default();
+        for (retry, problem) in all {
+            match retry {
+                Retry::Passing => verdict.unreachable.push(problem),
+                Retry::Permanent => verdict.mistakes.push(problem),
+            }
+        }
+        verdict
+    }
+
+    async fn verify_job(&self, job: &Job) -> Vec<(Retry, Problem)> {
+        let problem = |setting: &str, error: Error| {
+            let path = format!("jobs.{}.{setting}", job.name);
+            (error.retry, self.problem(&path, error.within(format_args!("job `{}`", job.name))))
+        };
+        match self.sources[&job.source].describe(&job.query).await {
+            Err(error) => vec![problem("query", error)],
+            Ok(columns) => {
+                let mismatches = Renderer::bind(job, &columns).err().unwrap_or_default();
+                mismatches
+                    .into_iter()
+                    .map(|mismatch| problem(mismatch.setting, mismatch.error))
+                    .collect()
+            }
+        }
+    }
+
+    fn problem(&self, path: &str, error: Error) -> Problem {
+        Problem::new(Level::Error, error, self.catalog.location(path))
+    }
+}

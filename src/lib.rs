@@ -1,0 +1,61 @@
+//! preheat keeps a cache warm from a database.
+//!
+//! It is a reconciler. A job says what the cache should hold; a run reads the source, compares
+//! with what the cache does hold, and writes the difference.
+//!
+//! ```text
+//! trigger ─▶ scheduler ─▶ read rows ─▶ render entries ─▶ compare ─▶ commit ─▶ prune
+//! ```
+//!
+//! # The map
+//!
+//! Each module imports only from those below it.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | [`cli`] | Arguments in, exit status out; one file a command |
+//! | [`daemon`] | Wiring and signals |
+//! | [`api`] | HTTP |
+//! | [`scheduler`] | When jobs run |
+//! | [`engine`] | What a run does |
+//! | [`source`], [`cache`], [`state`] | The outside world |
+//! | [`config`] | From TOML to a validated catalog |
+//! | [`model`] | Types and decisions, with no I/O |
+//!
+//! # The words
+//!
+//! | Word | Meaning |
+//! |---|---|
+//! | job | A query, the keys to make from its rows, and when to |
+//! | run | One pass of a job, which ends in a report |
+//! | source | A database that jobs read |
+//! | cache | A Redis node or Cluster that jobs write |
+//! | entry | A key, and the value that it should have |
+//! | ledger | The keys that a job may have in its cache, and so the only ones that it removes |
+//! | lease | The right to run a job, which one process has at a time |
+//! | fence | What makes a cache refuse the writes of a run that has been overtaken |
+//! | hold | A mass removal that waits for a later run to agree |
+//!
+//! The library exists for the binary and its tests. The stable interface is the command line.
+
+pub mod api;
+pub mod cache;
+pub mod cli;
+pub mod config;
+pub mod daemon;
+pub mod engine;
+pub mod model;
+pub mod scheduler;
+pub mod source;
+pub mod state;
+
+/// Property tests try the same cases on every machine, unless `PROPTEST_RNG_SEED` says otherwise.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    config
+}

@@ -1,0 +1,42 @@
+//! How long keys live, and how their ends are spread so that they do not come together.
+
+use std::time::Duration;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expiry {
+    Never,
+    /// Each key lives for `ttl` and some share of `jitter`.
+    After {
+        ttl: Duration,
+        jitter: Duration,
+    },
+}
+
+/// What one key gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ttl {
+    Never,
+    Millis(u64),
+}
+
+impl Expiry {
+    /// Past this, a larger group saves Redis nothing more.
+    const LARGEST_GROUP: u64 = 256;
+
+    /// The TTL of the key that comes `ordinal`th in a run.
+    ///
+    /// Neighbours share one, so that a single `MSETEX` can write them. A group is at most 1% of
+    /// the keys before it, and so of the job, whose size need not be known. Steps of the golden
+    /// ratio spread any number of groups evenly; `seed` says where they start.
+    pub fn ttl(self, ordinal: u64, seed: u64) -> Ttl {
+        /// 2^64 divided by the golden ratio.
+        const STEP: u64 = 0x9E37_79B9_7F4A_7C15;
+        let Self::After { ttl, jitter } = self else { return Ttl::Never };
+        // Ordinals below 200 stand alone; each doubling after that adds 100 groups.
+        let doublings = (ordinal / 100).clamp(1, Self::LARGEST_GROUP).ilog2();
+        let group = (ordinal >> doublings) + 100 * u64::from(doublings);
+        let share = group.wrapping_mul(STEP).wrapping_add(seed);
+        let extra = (u128::from(share) * (jitter.as_millis() + 1)) >> 64;
+        Ttl::Millis(u64::try_from(ttl.as_millis() + extra).unwrap_or(u64::MAX))
+    }
+}

@@ -1,0 +1,66 @@
+//! Whether a removal goes ahead or waits (promise 2).
+//!
+//! A table that is being reloaded, or a query with a mistake, looks just like rows that are gone.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{History, Time};
+
+/// A job's `hold`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HoldFor {
+    Time(Duration),
+    /// Until someone forces a run.
+    Manual,
+}
+
+/// A mass removal that waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    pub since: Time,
+    /// How many keys the source still called for at that time.
+    pub kept: u64,
+}
+
+impl Hold {
+    /// From when on a run that agrees may remove the keys.
+    pub fn ends(self, hold: HoldFor) -> Option<Time> {
+        match hold {
+            HoldFor::Time(wait) => Some(self.since + wait),
+            HoldFor::Manual => None,
+        }
+    }
+}
+
+/// What a complete read of the source found.
+#[derive(Clone, Copy, Debug)]
+pub struct Removal {
+    /// Keys in the ledger before the run.
+    pub had: u64,
+    /// Those of them that the source no longer calls for.
+    pub gone: u64,
+    /// Keys that the source calls for, old and new.
+    pub kept: u64,
+    /// When the run began.
+    pub started: Time,
+}
+
+impl Removal {
+    /// The hold that this removal is under, or `None` if it may go ahead.
+    pub fn hold(self, wait: HoldFor, history: &History, now: Time) -> Option<Hold> {
+        // Held and failed runs add keys. Counting those would let a second run slip under half.
+        let had = history.settled.as_ref().map_or(self.had, |settled| settled.keys.min(self.had));
+        if self.gone * 2 <= had {
+            return None;
+        }
+        match history.hold {
+            // Losing over half of what was left is a new mass removal, not an agreement.
+            Some(hold) if self.kept * 2 >= hold.kept => {
+                hold.ends(wait).is_none_or(|end| self.started < end).then_some(hold)
+            }
+            _ => Some(Hold { since: now, kept: self.kept }),
+        }
+    }
+}

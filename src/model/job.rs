@@ -1,0 +1,110 @@
+//! A job: what the cache should hold, and when to make sure of it.
+
+use std::time::Duration;
+
+use super::{Expiry, HoldFor, Query, Schedule, Template};
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub name: String,
+    pub source: String,
+    pub cache: String,
+    pub query: Query,
+    pub key: Template,
+    pub key_type: KeyType,
+    /// A string's bytes or a member. Without it, the row as a JSON object.
+    pub value: Option<Template>,
+    /// The score column. A sorted set has one, and no other type does.
+    pub score: Option<String>,
+    pub omit: Vec<String>,
+    pub expiry: Expiry,
+    pub schedule: Schedule,
+    pub timeout: Duration,
+    pub prune: bool,
+    pub hold: HoldFor,
+}
+
+impl Job {
+    /// Changes with any setting that decides what the cache holds, so an edited job is due.
+    pub fn fingerprint(&self) -> u64 {
+        let lifetime = match self.expiry {
+            Expiry::Never => None,
+            Expiry::After { ttl, jitter } => Some((ttl, jitter)),
+        };
+        let settings = serde_json::json!([
+            self.source,
+            self.cache,
+            self.query.sql(),
+            self.key.to_string(),
+            self.key_type.name(),
+            self.value.as_ref().map(Template::to_string),
+            self.score,
+            self.omit,
+            lifetime,
+            self.prune,
+        ]);
+        xxhash_rust::xxh3::xxh3_64(settings.to_string().as_bytes())
+    }
+}
+
+/// A job's `type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyType {
+    String,
+    Hash,
+    Array,
+    Set,
+    Zset,
+    List,
+}
+
+impl KeyType {
+    pub const ALL: [Self; 6] =
+        [Self::String, Self::Hash, Self::Array, Self::Set, Self::Zset, Self::List];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::String => "string",
+            Self::Hash => "hash",
+            Self::Array => "array",
+            Self::Set => "set",
+            Self::Zset => "zset",
+            Self::List => "list",
+        }
+    }
+
+    /// Whether a key gathers any number of rows, and not exactly one.
+    pub fn is_collection(self) -> bool {
+        !matches!(self, Self::String | Self::Hash)
+    }
+
+    pub fn stored_as(self) -> RedisType {
+        match self {
+            Self::String | Self::Array => RedisType::String,
+            Self::Hash => RedisType::Hash,
+            Self::Set => RedisType::Set,
+            Self::Zset => RedisType::Zset,
+            Self::List => RedisType::List,
+        }
+    }
+}
+
+/// The type of a key as the cache knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RedisType {
+    String,
+    Hash,
+    Set,
+    Zset,
+    List,
+}
+
+impl RedisType {
+    /// How many of an entry's parts make one field or member.
+    pub fn stride(self) -> usize {
+        match self {
+            Self::Hash | Self::Zset => 2,
+            Self::String | Self::Set | Self::List => 1,
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! The nouns of preheat and the decisions about them. Nothing here does I/O or reads a clock.
+
+mod entries;
+mod error;
+mod expiry;
+mod history;
+mod hold;
+mod job;
+pub mod json;
+mod query;
+mod render;
+mod report;
+mod rows;
+mod schedule;
+mod shape;
+mod template;
+pub mod words;
+
+pub use entries::{Entries, Entry, Found};
+pub use error::{Error, Result, Retry};
+pub use expiry::{Expiry, Ttl};
+pub use history::{History, LastRun, Settled};
+pub use hold::{Hold, HoldFor, Removal};
+pub use job::{Job, KeyType, RedisType};
+pub use query::{Dialect, Query};
+pub use render::{Mismatch, Renderer};
+pub use report::{Counts, Report, Status, Trigger};
+pub use rows::{Cell, Kind, Row, Rows};
+pub use schedule::{Cron, Schedule};
+pub use shape::foreign_shape;
+pub use template::Template;
+pub use words::Words;
+
+/// A wall-clock instant.
+pub type Time = chrono::DateTime<chrono::Utc>;
+
+/// Of `known`, the name that `typed` is most likely a misspelling of.
+pub fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let typed = typed.to_lowercase();
+    known
+        .into_iter()
+        .map(|name| (strsim::damerau_levenshtein(&typed, &name.to_lowercase()), name))
+        .filter(|(distance, name)| *distance <= name.len().div_ceil(3))
+        .min_by_key(|(distance, _)| *distance)
+        .map(|(_, name)| name)
+}

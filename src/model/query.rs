@@ -1,0 +1,129 @@
+//! A job's SQL, and what can be told of it without a database.
+//!
+//! The database alone decides whether SQL is valid. Where the parser here does not follow a query,
+//! the query is accepted and nothing is known about it.
+
+use sqlparser::ast::{Expr, SelectItem, SetExpr, Statement};
+use sqlparser::dialect::{self, MySqlDialect, PostgreSqlDialect, SQLiteDialect};
+use sqlparser::parser::Parser;
+use sqlparser::tokenizer::{Token, Tokenizer};
+
+use super::{Error, Result};
+
+/// Functions whose result MariaDB and SQLite call text although it is JSON.
+const JSON_FUNCTIONS: [&str; 9] = [
+    "json",
+    "json_array",
+    "json_arrayagg",
+    "json_compact",
+    "json_group_array",
+    "json_group_object",
+    "json_object",
+    "json_objectagg",
+    "json_query",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Postgres,
+    Mysql,
+    Sqlite,
+}
+
+/// One statement, without its final semicolon, so that it can stand inside another.
+#[derive(Clone, Debug)]
+pub struct Query {
+    sql: String,
+    columns: Option<Vec<String>>,
+    json_columns: Vec<String>,
+}
+
+impl Query {
+    pub fn parse(text: &str, dialect: Dialect) -> Result<Self> {
+        let dialect: &dyn dialect::Dialect = match dialect {
+            Dialect::Postgres => &PostgreSqlDialect {},
+            Dialect::Mysql => &MySqlDialect {},
+            Dialect::Sqlite => &SQLiteDialect {},
+        };
+        let sql = only_statement(text, dialect)?.trim();
+        if sql.is_empty() {
+            return Err(Error::permanent("is empty").help("write a SELECT"));
+        }
+        let statements = Parser::parse_sql(dialect, sql).unwrap_or_default();
+        let items = match statements.first() {
+            Some(Statement::Query(query)) => select_list(&query.body),
+            Some(
+                Statement::Insert(_)
+                | Statement::Update(_)
+                | Statement::Delete(_)
+                | Statement::Truncate(_)
+                | Statement::Drop { .. },
+            ) => {
+                return Err(Error::permanent("would change the database")
+                    .help("sources are read-only; write a SELECT"));
+            }
+            _ => &[],
+        };
+        let columns: Option<Vec<_>> = items.iter().map(column_name).collect();
+        Ok(Self {
+            sql: sql.to_owned(),
+            columns: columns.filter(|columns| !columns.is_empty()),
+            json_columns: items.iter().filter(|item| is_json(item)).flat_map(column_name).collect(),
+        })
+    }
+
+    /// May end in a `--` comment: put a line break after it.
+    pub fn sql(&self) -> &str {
+        &self.sql
+    }
+
+    /// The columns, if the select list names each. Their case may differ from the database's.
+    pub fn columns(&self) -> Option<&[String]> {
+        self.columns.as_deref()
+    }
+
+    /// Whether `column` is the result of a function that makes JSON.
+    pub fn makes_json(&self, column: &str) -> bool {
+        self.json_columns.iter().any(|name| name.eq_ignore_ascii_case(column))
+    }
+}
+
+fn only_statement<'a>(text: &'a str, dialect: &dyn dialect::Dialect) -> Result<&'a str> {
+    let Ok(tokens) = Tokenizer::new(dialect, text).tokenize_with_location() else {
+        return Ok(text.trim_end().trim_end_matches(';'));
+    };
+    let mut rest = tokens.iter().skip_while(|token| token.token != Token::SemiColon);
+    let Some(end) = rest.next().map(|semicolon| semicolon.span.start) else { return Ok(text) };
+    if rest.any(|token| !matches!(token.token, Token::Whitespace(_) | Token::SemiColon)) {
+        return Err(Error::permanent("holds more than one statement").help("keep one SELECT"));
+    }
+    // The tokenizer counts lines and characters, both from 1.
+    let line: usize = text.split_inclusive('\n').take(end.line as usize - 1).map(str::len).sum();
+    let before = text[line..].chars().take(end.column as usize - 1);
+    Ok(&text[..line + before.map(char::len_utf8).sum::<usize>()])
+}
+
+fn select_list(body: &SetExpr) -> &[SelectItem] {
+    match body {
+        SetExpr::Select(select) => &select.projection,
+        SetExpr::Query(query) => select_list(&query.body),
+        SetExpr::SetOperation { left, .. } => select_list(left),
+        _ => &[],
+    }
+}
+
+fn column_name(item: &SelectItem) -> Option<String> {
+    let name = match item {
+        SelectItem::ExprWithAlias { alias, .. } => alias,
+        SelectItem::UnnamedExpr(Expr::Identifier(name)) => name,
+        SelectItem::UnnamedExpr(Expr::CompoundIdentifier(path)) => path.last()?,
+        _ => return None,
+    };
+    // SQLite names a selected `rowid` after the table's primary key.
+    (!name.value.eq_ignore_ascii_case("rowid")).then(|| name.value.clone())
+}
+
+fn is_json(item: &SelectItem) -> bool {
+    matches!(item, SelectItem::ExprWithAlias { expr: Expr::Function(function), .. }
+        if JSON_FUNCTIONS.contains(&function.name.to_string().to_lowercase().as_str()))
+}

@@ -1,0 +1,290 @@
+//! From a row to an entry.
+
+use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
+
+use super::{
+    Cell, Entries, Error, Job, KeyType, Kind, Result, Row, Template, Words, closest, json,
+};
+
+/// Far above any real key, and it keeps a batch of keys short.
+const LONGEST_KEY: usize = 16 * 1024;
+/// Redis refuses more.
+const LARGEST_VALUE: usize = 512 * 1024 * 1024;
+
+/// A job's templates, bound to the columns of its query.
+#[derive(Debug)]
+pub struct Renderer {
+    key: Bound,
+    value: Value,
+    score: Option<usize>,
+}
+
+#[derive(Debug)]
+enum Value {
+    /// A JSON object. Each label is all the JSON between the previous value and its own.
+    Object(Vec<Labelled>),
+    /// A hash's fields. Each label is a name.
+    Fields(Vec<Labelled>),
+    Text(Bound),
+    /// An array's element: the column's JSON for a bare `{column}`, else a JSON string.
+    Element(Bound),
+}
+
+/// A column, and the bytes that go before it.
+#[derive(Debug)]
+struct Labelled {
+    label: Vec<u8>,
+    column: usize,
+}
+
+/// A template with column numbers in place of names.
+#[derive(Debug)]
+struct Bound {
+    holes: Vec<Labelled>,
+    tail: Vec<u8>,
+}
+
+/// A setting of a job that does not fit the columns of its query.
+#[derive(Debug)]
+pub struct Mismatch {
+    pub setting: &'static str,
+    pub error: Error,
+}
+
+impl Renderer {
+    /// Fails with every mismatch, of which there is at least one.
+    pub fn bind(job: &Job, columns: &[String]) -> Result<Self, Vec<Mismatch>> {
+        let mut binder = Binder { columns, mismatches: Vec::new() };
+        let key = binder.template("key", &job.key);
+        let score = job.score.as_ref().map(|name| binder.column("score", name, name));
+        let value = match (&job.value, job.key_type) {
+            (Some(template), KeyType::Array) => Value::Element(binder.template("value", template)),
+            (Some(template), _) => Value::Text(binder.template("value", template)),
+            (None, KeyType::Hash) => Value::Fields(binder.all_but(&job.omit)),
+            (None, _) => Value::Object(json_labels(binder.all_but(&job.omit))),
+        };
+        if binder.mismatches.is_empty() {
+            Ok(Self { key, value, score })
+        } else {
+            Err(binder.mismatches)
+        }
+    }
+
+    /// Adds what `row` stands for to `out`: a whole entry, or for a collection its key and one
+    /// member. Returns `false`, and adds nothing, if a NULL makes the row one to skip.
+    #[inline]
+    pub fn render(&self, row: Row<'_>, out: &mut Entries) -> Result<bool> {
+        out.try_push(|words| {
+            let key = words.len();
+            if !words.write(|out| self.key.write(row, out)) {
+                return Ok(false);
+            }
+            if words.get(key).len() > LONGEST_KEY {
+                let start = String::from_utf8_lossy(&words.get(key)[..60]);
+                return Err(Error::permanent(format!("key `{start}…` is longer than 16 KiB"))
+                    .help("make the key from shorter columns"));
+            }
+            self.write_parts(row, words).map_err(|error| {
+                error.within(format_args!("key `{}`", String::from_utf8_lossy(words.get(key))))
+            })
+        })
+    }
+
+    #[inline]
+    fn write_parts(&self, row: Row<'_>, words: &mut Words) -> Result<bool> {
+        let first = words.len();
+        if let Some(column) = self.score {
+            let Some(score) = score(row.cell(column))? else { return Ok(false) };
+            words.write(|out| json::write_float(score, out));
+        }
+        let whole = self.value.write(row, words);
+        Self::check_size(words.size_of(first..words.len()))?;
+        Ok(whole)
+    }
+
+    /// Refuses a value of `size` bytes that no cache would take.
+    pub fn check_size(size: usize) -> Result<()> {
+        if size > LARGEST_VALUE {
+            return Err(Error::permanent("the value is larger than 512 MiB")
+                .help("spread its rows over several keys"));
+        }
+        Ok(())
+    }
+
+    /// Whether the job's hashes can have a field of this name.
+    pub(super) fn has_field(&self, name: &[u8]) -> bool {
+        matches!(&self.value, Value::Fields(fields) if fields.iter().any(|field| field.label == name))
+    }
+}
+
+impl Value {
+    #[inline]
+    fn write(&self, row: Row<'_>, words: &mut Words) -> bool {
+        match self {
+            Self::Object(fields) => words.write(|out| {
+                for field in fields {
+                    out.extend_from_slice(&field.label);
+                    json::write_cell(row.cell(field.column), out);
+                }
+                out.push(b'}');
+                true
+            }),
+            Self::Fields(fields) => {
+                let before = words.len();
+                for field in fields {
+                    let cell = row.cell(field.column);
+                    if cell.kind != Kind::Null {
+                        words.push(&field.label);
+                        words.push(cell.bytes);
+                    }
+                }
+                // Redis has no empty hash.
+                words.len() > before
+            }
+            Self::Text(template) => words.write(|out| template.write(row, out)),
+            Self::Element(template) => words.write(|out| template.write_json(row, out)),
+        }
+    }
+}
+
+impl Bound {
+    /// Returns `false` at a NULL.
+    #[inline]
+    fn write(&self, row: Row<'_>, out: &mut Vec<u8>) -> bool {
+        for hole in &self.holes {
+            let cell = row.cell(hole.column);
+            if cell.kind == Kind::Null {
+                return false;
+            }
+            out.extend_from_slice(&hole.label);
+            out.extend_from_slice(cell.bytes);
+        }
+        out.extend_from_slice(&self.tail);
+        true
+    }
+
+    fn write_json(&self, row: Row<'_>, out: &mut Vec<u8>) -> bool {
+        if let [only] = self.holes.as_slice()
+            && only.label.is_empty()
+            && self.tail.is_empty()
+        {
+            let cell = row.cell(only.column);
+            json::write_cell(cell, out);
+            return cell.kind != Kind::Null;
+        }
+        let mut text = Vec::new();
+        let whole = self.write(row, &mut text);
+        let binary = self.holes.iter().any(|hole| row.cell(hole.column).kind == Kind::Bytes);
+        let kind = if binary { Kind::Bytes } else { Kind::Text };
+        json::write_cell(Cell { kind, bytes: &text }, out);
+        whole
+    }
+}
+
+/// A number is itself, and a date or a time is its seconds since 1970, taken as UTC.
+fn score(cell: Cell<'_>) -> Result<Option<f64>> {
+    if cell.kind == Kind::Null {
+        return Ok(None);
+    }
+    let text = String::from_utf8_lossy(cell.bytes);
+    let seconds = || {
+        let time = DateTime::parse_from_rfc3339(&text)
+            .map(|time| time.naive_utc())
+            .or_else(|_| text.replacen(' ', "T", 1).parse::<NaiveDateTime>())
+            .or_else(|_| text.parse::<NaiveDate>().map(|date| date.and_time(NaiveTime::MIN)));
+        Some(time.ok()?.and_utc().timestamp_micros() as f64 / 1e6)
+    };
+    match text.parse::<f64>().ok().or_else(seconds) {
+        // Adding zero turns -0 into 0, as Redis does.
+        Some(score) if !score.is_nan() => Ok(Some(score + 0.0)),
+        _ => {
+            Err(Error::permanent(format!("the score `{text:.60}` is neither a number nor a time"))
+                .help("turn it into a number or NULL in the query"))
+        }
+    }
+}
+
+fn json_labels(mut fields: Vec<Labelled>) -> Vec<Labelled> {
+    for (index, field) in fields.iter_mut().enumerate() {
+        let name = std::mem::replace(&mut field.label, vec![if index == 0 { b'{' } else { b',' }]);
+        json::write_text(&name, &mut field.label);
+        field.label.push(b':');
+    }
+    fields
+}
+
+/// Looks names up among a query's columns, and goes on after a mismatch to find the others.
+struct Binder<'a> {
+    columns: &'a [String],
+    mismatches: Vec<Mismatch>,
+}
+
+impl Binder<'_> {
+    /// The columns called `name`. Databases fold case differently, so that counts only in a tie.
+    fn named(&self, name: &str) -> Vec<usize> {
+        let exact = self.columns.iter().any(|column| column == name);
+        let fits = |column: &str| column == name || !exact && column.eq_ignore_ascii_case(name);
+        (0..self.columns.len()).filter(|&index| fits(&self.columns[index])).collect()
+    }
+
+    fn column(&mut self, setting: &'static str, name: &str, written: &str) -> usize {
+        match self.named(name).as_slice() {
+            &[column] => return column,
+            [] => self.missing(setting, name, written),
+            _ => self.repeated(name),
+        }
+        0
+    }
+
+    fn template(&mut self, setting: &'static str, template: &Template) -> Bound {
+        let mut literals = template.literals().iter().map(|text| text.clone().into_bytes());
+        let holes = template.columns().iter().zip(literals.by_ref()).map(|(name, label)| {
+            Labelled { label, column: self.column(setting, name, &format!("{{{name}}}")) }
+        });
+        Bound { holes: holes.collect(), tail: literals.next().unwrap_or_default() }
+    }
+
+    /// Every column that is not omitted, labelled with its name.
+    fn all_but(&mut self, omit: &[String]) -> Vec<Labelled> {
+        let mut kept: Vec<usize> = (0..self.columns.len()).collect();
+        for name in omit {
+            let omitted = self.named(name);
+            if omitted.is_empty() {
+                self.missing("omit", name, &format!("`{name}`"));
+            }
+            kept.retain(|column| !omitted.contains(column));
+        }
+        if kept.is_empty() {
+            let error = Error::permanent("no column is left for the value").help("omit fewer");
+            self.mismatches.push(Mismatch { setting: "omit", error });
+        }
+        let (columns, mut seen) = (self.columns, hashbrown::HashSet::new());
+        for &column in &kept {
+            if !seen.insert(&columns[column]) {
+                self.repeated(&columns[column]);
+            }
+        }
+        let label =
+            |column: usize| Labelled { label: columns[column].clone().into_bytes(), column };
+        kept.into_iter().map(label).collect()
+    }
+
+    fn missing(&mut self, setting: &'static str, name: &str, written: &str) {
+        let all = format!("its columns are {}", self.columns.join(", "));
+        let help = match closest(name, self.columns.iter().map(String::as_str)) {
+            Some(column) => format!("did you mean `{column}`? {all}"),
+            None if name.contains('"') => format!("a literal brace is doubled, as {{{{; {all}"),
+            None => all,
+        };
+        let message = format!("{setting} uses {written}, which the query does not return");
+        self.mismatches.push(Mismatch { setting, error: Error::permanent(message).help(help) });
+    }
+
+    fn repeated(&mut self, name: &str) {
+        let error = Error::permanent(format!("the query returns several columns named `{name}`"))
+            .help("give each its own name with AS");
+        if self.mismatches.iter().all(|known| known.error != error) {
+            self.mismatches.push(Mismatch { setting: "query", error });
+        }
+    }
+}

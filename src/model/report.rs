@@ -1,0 +1,122 @@
+//! The one account of a run that logs, history and commands share.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Error, Found, Time};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub job: String,
+    pub status: Status,
+    pub trigger: Trigger,
+    #[serde(flatten)]
+    pub counts: Counts,
+    /// The version of the job's keys: that of the last run that changed one.
+    pub version: Option<i64>,
+    pub started_at: Time,
+    pub duration_ms: u64,
+    pub error: Option<String>,
+    /// What to do about `error`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub help: Option<String>,
+}
+
+impl Report {
+    pub fn running(job: &str, trigger: Trigger, started_at: Time) -> Self {
+        Self {
+            job: job.to_owned(),
+            status: Status::Running,
+            trigger,
+            counts: Counts::default(),
+            version: None,
+            started_at,
+            duration_ms: 0,
+            error: None,
+            help: None,
+        }
+    }
+
+    /// Ends the run other than `ok`.
+    pub fn end_with(&mut self, status: Status, error: Error) {
+        self.status = status;
+        self.error = Some(error.message);
+        self.help = error.help;
+    }
+}
+
+/// `rows` and `skipped` count rows; the rest count keys, each once the cache has confirmed it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub rows: u64,
+    pub skipped: u64,
+    pub created: u64,
+    pub updated: u64,
+    pub unchanged: u64,
+    pub removed: u64,
+    /// Keys whose removal waits.
+    pub held: u64,
+}
+
+impl Counts {
+    /// Counts a key by what was there before the run.
+    pub fn note(&mut self, found: &Found) {
+        match found {
+            Found::Nothing => self.created += 1,
+            Found::Same => self.unchanged += 1,
+            Found::Other(_) | Found::OtherType => self.updated += 1,
+        }
+    }
+
+    /// The keys that the source called for and the cache now has.
+    pub fn keys(&self) -> u64 {
+        self.created + self.updated + self.unchanged
+    }
+
+    pub fn changed(&self) -> u64 {
+        self.created + self.updated + self.removed
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Running,
+    Ok,
+    /// All was written, but a mass removal waits.
+    Held,
+    Failed,
+    Cancelled,
+    /// The process died, or lost its lease.
+    Interrupted,
+}
+
+/// Why a run began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Trigger {
+    /// The daemon found the job new, edited, unfinished or overdue when it started.
+    Startup,
+    Schedule,
+    /// The last run failed for a reason that may have passed.
+    Retry,
+    /// A held removal has waited long enough.
+    Hold,
+    /// `preheat warm`.
+    Manual,
+    /// `preheat plan`.
+    Plan,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Trigger {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}

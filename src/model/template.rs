@@ -1,0 +1,91 @@
+//! Text with `{column}` holes, in which a literal brace is doubled.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Error;
+
+/// Literal text and columns in turn: `literals` has one more element than `columns`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Template {
+    literals: Vec<String>,
+    columns: Vec<String>,
+}
+
+impl Template {
+    pub fn columns(&self) -> &[String] {
+        &self.columns
+    }
+
+    /// The text before, between and after the columns. Two templates with the same literals make
+    /// keys of one shape.
+    pub fn literals(&self) -> &[String] {
+        &self.literals
+    }
+
+    /// What every rendering starts with.
+    pub fn prefix(&self) -> &str {
+        &self.literals[0]
+    }
+
+    /// Whether some row could render as `text`.
+    pub fn could_make(&self, text: &[u8]) -> bool {
+        let Some(mut rest) = text.strip_prefix(self.prefix().as_bytes()) else { return false };
+        let Some((last, between)) = self.literals[1..].split_last() else { return rest.is_empty() };
+        for literal in between {
+            match memchr::memmem::find(rest, literal.as_bytes()) {
+                Some(at) => rest = &rest[at + literal.len()..],
+                None => return false,
+            }
+        }
+        rest.ends_with(last.as_bytes())
+    }
+}
+
+impl FromStr for Template {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let refuse = |problem: &str| {
+            Err(Error::permanent(problem)
+                .help("write a column as {name}, and a literal brace as {{ or }}"))
+        };
+        let (mut literals, mut columns) = (Vec::new(), Vec::new());
+        let (mut literal, mut rest) = (String::new(), text);
+        while let Some(at) = rest.find(['{', '}']) {
+            let (brace, after) = rest[at..].split_at(1);
+            literal.push_str(&rest[..at]);
+            if let Some(after) = after.strip_prefix(brace) {
+                literal.push_str(brace);
+                rest = after;
+                continue;
+            }
+            if brace == "}" {
+                return refuse("has a `}` that closes nothing");
+            }
+            match after.split_once('}') {
+                Some((name, _)) if name.trim().is_empty() => return refuse("has an empty `{}`"),
+                Some((name, after)) if !name.contains('{') => {
+                    literals.push(std::mem::take(&mut literal));
+                    columns.push(name.trim().to_owned());
+                    rest = after;
+                }
+                _ => return refuse("has a `{` that is never closed"),
+            }
+        }
+        literals.push(literal + rest);
+        Ok(Self { literals, columns })
+    }
+}
+
+impl fmt::Display for Template {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, literal) in self.literals.iter().enumerate() {
+            f.write_str(&literal.replace('{', "{{").replace('}', "}}"))?;
+            if let Some(column) = self.columns.get(index) {
+                write!(f, "{{{column}}}")?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,197 @@
+//! Reading MySQL and MariaDB, by the text protocol.
+
+use futures_util::TryStreamExt;
+use secrecy::ExposeSecret;
+use sqlx::error::DatabaseError;
+use sqlx::mysql::{
+    MySql, MySqlColumn, MySqlConnectOptions, MySqlConnection, MySqlDatabaseError, MySqlSslMode,
+};
+use sqlx::{
+    AssertSqlSafe, Column, ConnectOptions, Connection, Executor, Row, SqlSafeStr, Statement, Type,
+    TypeInfo, raw_sql,
+};
+
+use super::server;
+use super::sink::Sink;
+use crate::config::Server;
+use crate::model::{Error, Kind, Query, Result, Retry, json};
+
+/// The server drops a client that does not read for `net_write_timeout`, and a slow cache makes
+/// this one wait.
+const BEGIN: &str = "set session net_write_timeout = 3600;
+    set session transaction read only; start transaction";
+const WHO: &str = "select cast(connection_id() as unsigned), concat(@@hostname, ':', @@port)";
+
+pub(super) struct Session(MySqlConnection);
+
+impl server::Session for Session {
+    /// The connection, and the server that it is on.
+    type Id = (u64, String);
+
+    async fn connect(server: &Server) -> sqlx::Result<Self> {
+        // sqlx would change the SQL mode, and with it what the user's query means.
+        let mut options = MySqlConnectOptions::from_url(server.address.expose())?
+            .pipes_as_concat(false)
+            .no_engine_substitution(false)
+            .charset("utf8mb4")
+            .timezone(String::from("+00:00"));
+        if let Some(username) = &server.username {
+            options = options.username(username);
+        }
+        if let Some(password) = &server.password {
+            options = options.password(password.expose_secret());
+        }
+        if let Some(ca_file) = &server.ca_file {
+            options = options.ssl_ca(ca_file);
+            if matches!(options.get_ssl_mode(), MySqlSslMode::Preferred | MySqlSslMode::Required) {
+                options = options.ssl_mode(MySqlSslMode::VerifyIdentity);
+            }
+        }
+        options.disable_statement_logging().connect().await.map(Self)
+    }
+
+    async fn begin(&mut self) -> sqlx::Result<Self::Id> {
+        raw_sql(BEGIN).execute(&mut self.0).await?;
+        self.who().await
+    }
+
+    async fn stream(&mut self, query: &Query, sink: &mut Sink) -> Result<()> {
+        let sql = AssertSqlSafe(query.sql()).into_sql_str();
+        let statement = self.0.prepare(sql.clone()).await.map_err(Self::explain)?;
+        let names = statement.columns().iter().map(|column| column.name().to_owned()).collect();
+        let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
+        let mut forms = Vec::new();
+        for column in statement.columns() {
+            forms.push(self.form(query, column).await.map_err(Self::explain)?);
+        }
+        let mut stream = raw_sql(sql).fetch(&mut self.0);
+        while let Some(row) = stream.try_next().await.map_err(Self::explain)? {
+            for (column, form) in forms.iter().enumerate() {
+                let text: Option<&[u8]> = row.try_get_unchecked(column).map_err(Error::passing)?;
+                rows.push(|out| text.map_or(Kind::Null, |text| form.write(text, out)));
+            }
+            if rows.is_full() {
+                sink.send(&mut rows).await?;
+            }
+        }
+        sink.send(&mut rows).await
+    }
+
+    async fn stop(&mut self, (connection, server): Self::Id) -> sqlx::Result<()> {
+        const NO_SUCH_THREAD: u16 = 1094;
+        if self.who().await?.1 != server {
+            return Err(sqlx::Error::Protocol("a new connection reached another server".into()));
+        }
+        match raw_sql(AssertSqlSafe(format!("kill query {connection}"))).execute(&mut self.0).await
+        {
+            Err(sqlx::Error::Database(error)) if number(&*error) == NO_SUCH_THREAD => Ok(()),
+            outcome => outcome.map(drop),
+        }
+    }
+
+    async fn close(self) -> sqlx::Result<()> {
+        self.0.close().await
+    }
+
+    fn retry(error: &dyn DatabaseError) -> Retry {
+        // Too many connections, shutdown, network errors, a lock wait or deadlock, a resource
+        // limit, and a query or connection that was killed or timed out.
+        match number(error) {
+            1040 | 1053 | 1152..=1161 | 1203 | 1205 | 1213 | 1226 | 1317 | 1927 | 1969 | 3024 => {
+                Retry::Passing
+            }
+            _ => Retry::Permanent,
+        }
+    }
+}
+
+impl Session {
+    async fn who(&mut self) -> sqlx::Result<(u64, String)> {
+        let row = raw_sql(WHO).fetch_one(&mut self.0).await?;
+        Ok((row.try_get_unchecked(0)?, row.try_get_unchecked(1)?))
+    }
+
+    async fn form(&mut self, query: &Query, column: &MySqlColumn) -> sqlx::Result<Form> {
+        let info = column.type_info();
+        // By name, text with a `_bin` collation looks like bytes. This goes by the character set.
+        if <str as Type<MySql>>::compatible(info) {
+            let is_json = query.makes_json(column.name()) || self.is_checked_json(column).await?;
+            return Ok(if is_json { Form::Json } else { Form::Text });
+        }
+        Ok(match info.name().trim_end_matches(" UNSIGNED") {
+            "BOOLEAN" | "TINYINT" | "SMALLINT" | "MEDIUMINT" | "INT" | "BIGINT" | "DECIMAL"
+            | "FLOAT" | "DOUBLE" | "YEAR" => Form::Number,
+            "BIT" => Form::Bits,
+            "JSON" => Form::Json,
+            "DATETIME" => Form::Timestamp(""),
+            "TIMESTAMP" => Form::Timestamp("+00:00"),
+            "DATE" | "TIME" | "SET" | "ENUM" | "NULL" => Form::Text,
+            _ => Form::Bytes,
+        })
+    }
+
+    /// MariaDB's JSON is binary-collated text with a `json_valid` check, which only the catalog
+    /// shows.
+    async fn is_checked_json(&mut self, column: &MySqlColumn) -> sqlx::Result<bool> {
+        let origin = column.origin();
+        let Some(origin) = origin.table_column().filter(|_| column.type_info().name() == "BLOB")
+        else {
+            return Ok(false);
+        };
+        let (schema, table) = origin.table.split_once('.').unwrap_or_default();
+        let checks = sqlx::query(
+            "select 1 from information_schema.check_constraints
+             where constraint_schema = ? and table_name = ? and check_clause = ?",
+        );
+        let clause = format!("json_valid(`{}`)", origin.name.replace('`', "``"));
+        match checks.bind(schema).bind(table).bind(clause).fetch_optional(&mut self.0).await {
+            // MySQL's catalog has no such column, and its JSON is a type of its own.
+            Err(sqlx::Error::Database(_)) => Ok(false),
+            check => Ok(check?.is_some()),
+        }
+    }
+}
+
+fn number(error: &dyn DatabaseError) -> u16 {
+    error.try_downcast_ref().map_or(0, MySqlDatabaseError::number)
+}
+
+#[derive(Clone, Copy)]
+enum Form {
+    Number,
+    /// A `BIT` column: an unsigned integer, as big-endian bytes.
+    Bits,
+    Json,
+    /// A date and a time, and the offset to put after them.
+    Timestamp(&'static str),
+    Text,
+    Bytes,
+}
+
+impl Form {
+    #[inline]
+    fn write(self, text: &[u8], out: &mut Vec<u8>) -> Kind {
+        let (bytes, kind) = match self {
+            Self::Number => {
+                // ZEROFILL pads with zeros, which JSON forbids.
+                let padding =
+                    text.windows(2).take_while(|pair| matches!(pair, [b'0', b'0'..=b'9']));
+                (&text[padding.count()..], Kind::Json)
+            }
+            Self::Bits => {
+                let number = text.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
+                out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+                return Kind::Json;
+            }
+            Self::Timestamp(offset) => {
+                out.extend(text.iter().map(|&byte| if byte == b' ' { b'T' } else { byte }));
+                (offset.as_bytes(), Kind::Text)
+            }
+            Self::Json => (text, json::kind_of_document(text)),
+            Self::Text => (text, Kind::Text),
+            Self::Bytes => (text, Kind::Bytes),
+        };
+        out.extend_from_slice(bytes);
+        kind
+    }
+}

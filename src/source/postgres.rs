@@ -1,0 +1,148 @@
+//! Reading PostgreSQL.
+//!
+//! Only the simple query protocol is used. It returns every type as text, so none is refused, and
+//! it prepares nothing, so it passes through PgBouncer.
+
+use futures_util::TryStreamExt;
+use secrecy::ExposeSecret;
+use sqlx::error::DatabaseError;
+use sqlx::postgres::{PgConnectOptions, PgConnection, PgRow, PgSslMode};
+use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Row, raw_sql};
+
+use super::postgres_text::Form;
+use super::server;
+use super::sink::Sink;
+use crate::config::Server;
+use crate::model::{Error, Kind, Query, Result, Retry};
+
+/// Pins the settings that decide how values are written, and names the transaction.
+const BEGIN: &str = "begin read only;
+    set local timezone = 'UTC'; set local datestyle = 'ISO'; set local bytea_output = 'hex';
+    select pg_backend_pid(), (extract(epoch from now()) * 1000)::int8";
+
+pub(super) struct Session(PgConnection);
+
+impl server::Session for Session {
+    /// The process, and when its transaction began.
+    type Id = (i32, i64);
+
+    async fn connect(server: &Server) -> sqlx::Result<Self> {
+        let mut options = PgConnectOptions::from_url(server.address.expose())?;
+        if options.get_application_name().is_none() {
+            options = options.application_name("preheat");
+        }
+        if let Some(username) = &server.username {
+            options = options.username(username);
+        }
+        if let Some(password) = &server.password {
+            options = options.password(password.expose_secret());
+        }
+        if let Some(ca_file) = &server.ca_file {
+            options = options.ssl_root_cert(ca_file);
+            if matches!(options.get_ssl_mode(), PgSslMode::Prefer | PgSslMode::Require) {
+                options = options.ssl_mode(PgSslMode::VerifyFull);
+            }
+        }
+        options.disable_statement_logging().connect().await.map(Self)
+    }
+
+    async fn begin(&mut self) -> sqlx::Result<Self::Id> {
+        let row = self.ask(BEGIN.into()).await?;
+        Ok((row.try_get(0)?, row.try_get(1)?))
+    }
+
+    async fn stream(&mut self, query: &Query, sink: &mut Sink) -> Result<()> {
+        let (names, forms) = self.describe(query).await.map_err(Self::explain)?;
+        let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
+        let mut stream = raw_sql(AssertSqlSafe(query.sql())).fetch(&mut self.0);
+        while let Some(row) = stream.try_next().await.map_err(Self::explain)? {
+            for (column, form) in forms.iter().enumerate() {
+                let text = row.try_get_raw(column).map_err(Error::passing)?;
+                match sqlx::ValueRef::is_null(&text) {
+                    true => rows.push(|_| Kind::Null),
+                    false => {
+                        let text = text.as_bytes().map_err(Error::passing)?;
+                        rows.push(|out| form.write(text, out));
+                    }
+                }
+            }
+            if rows.is_full() {
+                sink.send(&mut rows).await?;
+            }
+        }
+        sink.send(&mut rows).await
+    }
+
+    async fn stop(&mut self, (pid, began): Self::Id) -> sqlx::Result<()> {
+        let sql = format!(
+            "select count(pg_cancel_backend(pid)) from pg_stat_activity
+             where pid = {pid} and (extract(epoch from xact_start) * 1000)::int8 = {began}"
+        );
+        self.ask(sql).await.map(drop)
+    }
+
+    async fn close(mut self) -> sqlx::Result<()> {
+        raw_sql("rollback").execute(&mut self.0).await?;
+        self.0.close().await
+    }
+
+    fn retry(error: &dyn DatabaseError) -> Retry {
+        // Connection, rollback, resources, lock, shutdown or cancel, and system errors.
+        const PASSING: [&str; 6] = ["08", "40", "53", "55", "57", "58"];
+        let code = error.code().unwrap_or_default();
+        if PASSING.iter().any(|class| code.starts_with(class)) {
+            Retry::Passing
+        } else {
+            Retry::Permanent
+        }
+    }
+}
+
+impl Session {
+    async fn ask(&mut self, sql: String) -> sqlx::Result<PgRow> {
+        let rows = raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.0).await?;
+        rows.into_iter().next().ok_or(sqlx::Error::RowNotFound)
+    }
+
+    /// The columns' names and forms. The locks that this takes keep them so for the transaction.
+    async fn describe(&mut self, query: &Query) -> sqlx::Result<(Vec<String>, Vec<Form>)> {
+        // The join yields one row of NULLs, since sqlx shows columns only on a row. The bare query
+        // comes first so that a syntax error is reported as in the query, and not in the join.
+        let sql = query.sql();
+        let row = self
+            .ask(format!(
+                "prepare preheat as {sql}\n; deallocate preheat;
+                 select q.* from (select 1) one left join (select * from ({sql}\n) q limit 0) q on true"
+            ))
+            .await?;
+        let (mut names, mut forms) = (Vec::new(), Vec::new());
+        for column in row.columns() {
+            names.push(column.name().to_owned());
+            forms.push(self.form(column.type_info().oid().map_or(0, |oid| oid.0)).await?);
+        }
+        Ok((names, forms))
+    }
+
+    /// The form of a type, looking through domains and into arrays.
+    async fn form(&mut self, oid: u32) -> sqlx::Result<Form> {
+        if let Some(form) = Form::of(oid) {
+            return Ok(form);
+        }
+        let row = self
+            .ask(format!(
+                "select typbasetype::int8, typelem::int8, typoutput = 'array_out'::regproc, ascii(typdelim::text)
+                 from pg_catalog.pg_type where oid = {oid}"
+            ))
+            .await?;
+        let (base, element): (i64, i64) = (row.try_get(0)?, row.try_get(1)?);
+        let (is_array, delimiter): (bool, i32) = (row.try_get(2)?, row.try_get(3)?);
+        if base != 0 {
+            Box::pin(self.form(base as u32)).await
+        } else if is_array {
+            let element = Box::pin(self.form(element as u32)).await?;
+            Ok(Form::Array { element: Box::new(element), delimiter: delimiter as u8 })
+        } else {
+            Ok(Form::Text)
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! From PostgreSQL's text for a value to a cell.
+
+use crate::model::{Cell, Kind, json};
+
+/// How PostgreSQL writes a type, as far as it matters here.
+#[derive(Clone, Debug)]
+pub(super) enum Form {
+    Bool,
+    Number,
+    Json,
+    Bytes,
+    Date,
+    /// A date and a time, with an offset of `+00` if it is an instant.
+    Timestamp,
+    Text,
+    Array {
+        element: Box<Form>,
+        delimiter: u8,
+    },
+}
+
+impl Form {
+    /// The form of a built-in type that is not an array. The catalog knows the rest.
+    pub fn of(oid: u32) -> Option<Self> {
+        Some(match oid {
+            16 => Self::Bool,
+            17 => Self::Bytes,
+            // int8, int2, int4, oid, float4, float8, numeric
+            20 | 21 | 23 | 26 | 700 | 701 | 1700 => Self::Number,
+            114 | 3802 => Self::Json,
+            1082 => Self::Date,
+            1114 | 1184 => Self::Timestamp,
+            // name, text, char, varchar, time, interval, uuid
+            19 | 25 | 1042 | 1043 | 1083 | 1186 | 2950 => Self::Text,
+            _ => return None,
+        })
+    }
+
+    #[inline]
+    pub fn write(&self, text: &[u8], out: &mut Vec<u8>) -> Kind {
+        let (bytes, kind): (&[u8], _) = match self {
+            Self::Bool => (if text == b"t" { b"true" } else { b"false" }, Kind::Json),
+            // The others are NaN and the infinities.
+            Self::Number if text.last().is_some_and(u8::is_ascii_digit) => (text, Kind::Json),
+            Self::Number | Self::Text => (text, Kind::Text),
+            Self::Json => (text, Kind::Json),
+            Self::Bytes => return write_bytes(text, out),
+            Self::Date | Self::Timestamp => return self.write_time(text, out),
+            Self::Array { element, delimiter } => {
+                return element.write_array(*delimiter, text, out);
+            }
+        };
+        out.extend_from_slice(bytes);
+        kind
+    }
+
+    fn write_time(&self, mut text: &[u8], out: &mut Vec<u8>) -> Kind {
+        if let Some(rest) = text.strip_suffix(b" BC") {
+            // ISO 8601 has a year 0, which is 1 BC.
+            let digits = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+            let year =
+                rest[..digits].iter().fold(0, |year, digit| year * 10 + i32::from(digit - b'0'));
+            let sign = if year > 1 { "-" } else { "" };
+            out.extend_from_slice(format!("{sign}{:04}", year - 1).as_bytes());
+            text = &rest[digits..];
+        }
+        let start = out.len();
+        out.extend_from_slice(text);
+        if matches!(self, Self::Timestamp) {
+            if let Some(space) = out[start..].iter_mut().find(|byte| **byte == b' ') {
+                *space = b'T';
+            }
+            if text.ends_with(b"+00") {
+                out.extend_from_slice(b":00");
+            }
+        }
+        Kind::Text
+    }
+
+    /// Writes an array of this form, such as `{{1,NULL},{"a \"b\"",c}}`, as JSON.
+    fn write_array(&self, delimiter: u8, text: &[u8], out: &mut Vec<u8>) -> Kind {
+        // Bounds other than the usual come first, as in `[0:1]={a,b}`.
+        let mut bytes = text.iter().copied().skip_while(|&byte| byte != b'{').peekable();
+        let (mut element, mut cell) = (Vec::new(), Vec::new());
+        while let Some(byte) = bytes.next() {
+            element.clear();
+            match byte {
+                b'{' => out.push(b'['),
+                b'}' => out.push(b']'),
+                _ if byte == delimiter => out.push(b','),
+                b'"' => {
+                    while let Some(byte) = bytes.next().filter(|&byte| byte != b'"') {
+                        element.extend(if byte == b'\\' { bytes.next() } else { Some(byte) });
+                    }
+                    self.write_element(&element, &mut cell, out);
+                }
+                _ => {
+                    element.push(byte);
+                    while let Some(byte) = bytes.next_if(|&byte| byte != delimiter && byte != b'}')
+                    {
+                        element.push(byte);
+                    }
+                    match &element[..] {
+                        b"NULL" => out.extend_from_slice(b"null"),
+                        element => self.write_element(element, &mut cell, out),
+                    }
+                }
+            }
+        }
+        Kind::Json
+    }
+
+    fn write_element(&self, text: &[u8], cell: &mut Vec<u8>, out: &mut Vec<u8>) {
+        cell.clear();
+        let kind = self.write(text, cell);
+        json::write_cell(Cell { kind, bytes: cell }, out);
+    }
+}
+
+fn write_bytes(text: &[u8], out: &mut Vec<u8>) -> Kind {
+    let bytes = text.strip_prefix(b"\\x").and_then(|digits| hex::decode(digits).ok());
+    out.extend_from_slice(bytes.as_deref().unwrap_or(text));
+    Kind::Bytes
+}

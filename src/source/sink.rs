@@ -1,0 +1,66 @@
+//! The database's end of a read: where a back end puts the columns and then the rows.
+
+use tokio::sync::{mpsc, oneshot};
+
+use crate::model::{Error, Result, Rows};
+
+/// How much of a query's result is wanted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Extent {
+    Columns,
+    Rows,
+}
+
+pub(super) struct Sink {
+    extent: Extent,
+    columns: Option<oneshot::Sender<Vec<String>>>,
+    queue: mpsc::Sender<Rows>,
+}
+
+impl Sink {
+    pub fn new(
+        extent: Extent,
+        columns: oneshot::Sender<Vec<String>>,
+        queue: mpsc::Sender<Rows>,
+    ) -> Self {
+        Self { extent, columns: Some(columns), queue }
+    }
+
+    /// Announces the columns. Returns a buffer for the rows, if they are wanted.
+    pub fn begin(&mut self, columns: Vec<String>) -> Result<Option<Rows>> {
+        if columns.is_empty() {
+            return Err(Error::permanent("the query returns no columns").help("write a SELECT"));
+        }
+        let rows = (self.extent == Extent::Rows).then(|| Rows::new(columns.len()));
+        if let Some(sender) = self.columns.take() {
+            _ = sender.send(columns);
+        }
+        Ok(rows)
+    }
+
+    /// Passes `rows` on, and waits while the queue is full.
+    pub async fn send(&self, rows: &mut Rows) -> Result<()> {
+        self.queue.send(rows.take()).await.map_err(|_| Self::unwanted())
+    }
+
+    /// As [`Self::send`], from a thread outside the runtime.
+    pub fn blocking_send(&self, rows: &mut Rows) -> Result<()> {
+        self.queue.blocking_send(rows.take()).map_err(|_| Self::unwanted())
+    }
+
+    /// Resolves when the consumer has left.
+    pub fn abandoned(&self) -> impl Future<Output = ()> + use<> {
+        let queue = self.queue.clone();
+        async move { queue.closed().await }
+    }
+
+    /// Tells, from any thread, whether the consumer has left.
+    pub fn watcher(&self) -> impl Fn() -> bool + Send + use<> {
+        let queue = self.queue.downgrade();
+        move || queue.upgrade().is_none_or(|queue| queue.is_closed())
+    }
+
+    pub fn unwanted() -> Error {
+        Error::passing("the read was cancelled")
+    }
+}

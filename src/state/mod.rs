@@ -1,0 +1,193 @@
+//! The state database: the durable authority on leases, runs and ledgers.
+//!
+//! One set of statements serves SQLite and PostgreSQL. They differ only in how they tell the time.
+
+mod lease;
+mod ledger;
+mod runs;
+
+use std::path::Path;
+use std::time::Duration;
+
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
+use sqlx::migrate::MigrateError;
+use sqlx::{AnyConnection, AnyPool, AssertSqlSafe, ConnectOptions, Connection, raw_sql};
+
+pub use lease::{Claim, JobRecord, Lease, Tenure};
+pub use ledger::{Change, Chunk};
+
+use crate::config::StateConfig;
+use crate::model::{Error, Result};
+
+const CONNECTIONS: u32 = 4;
+/// For a connection, and for a lock that another process holds.
+const TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What differs between the two databases.
+struct Dialect {
+    /// The time in milliseconds.
+    now: &'static str,
+    /// Ends a subquery so that its row stays as it is until the statement commits.
+    locked: &'static str,
+    /// Runs on each new connection.
+    setup: &'static str,
+}
+
+const SQLITE: Dialect = Dialect {
+    now: "cast(unixepoch('subsec') * 1000 as bigint)",
+    locked: "",
+    setup: "pragma busy_timeout = 10000; pragma journal_mode = wal; pragma synchronous = full",
+};
+
+const POSTGRES: Dialect = Dialect {
+    now: "cast(extract(epoch from clock_timestamp()) * 1000 as bigint)",
+    locked: "for share",
+    // A process that freezes inside a transaction must not keep its locks.
+    setup: "set idle_in_transaction_session_timeout = '5s'; set statement_timeout = '60s'",
+};
+
+#[derive(Clone)]
+pub struct State {
+    pool: AnyPool,
+    dialect: &'static Dialect,
+}
+
+impl State {
+    /// Opens the database, and makes or migrates its tables.
+    pub async fn open(config: &StateConfig) -> Result<Self> {
+        // SQLite has no lock for migrations, so two first starts would collide.
+        let _lock = match config {
+            StateConfig::Sqlite(path) => {
+                Some(lock_folder(path).map_err(|error| cannot_open(config, error))?)
+            }
+            StateConfig::Postgres(_) => None,
+        };
+        let (options, dialect) = options(config)?;
+        let mut first = connect(config, &options).await?;
+        raw_sql(dialect.setup)
+            .execute(&mut first)
+            .await
+            .map_err(|error| cannot_open(config, cause(&error)))?;
+        let mut migrator = sqlx::migrate!();
+        // The database may be shared with an application that has migrations of its own.
+        migrator.dangerous_set_table_name("preheat_migrations");
+        migrator.run(&mut first).await.map_err(|error| match error {
+            MigrateError::VersionMissing(_) => {
+                cannot_open(config, "a later release of preheat wrote it").help("upgrade preheat")
+            }
+            error => cannot_open(config, error),
+        })?;
+
+        let pool = AnyPoolOptions::new()
+            .max_connections(CONNECTIONS)
+            .acquire_timeout(TIMEOUT)
+            .test_before_acquire(matches!(config, StateConfig::Postgres(_)))
+            .after_connect(|connection, _| {
+                Box::pin(async { raw_sql(dialect.setup).execute(connection).await.map(drop) })
+            })
+            .connect_with(options)
+            .await?;
+        first.close().await?;
+        Ok(Self { pool, dialect })
+    }
+
+    /// As [`Self::open`], but `None` where nothing has been stored yet, so that nothing is made.
+    pub async fn open_if_used(config: &StateConfig) -> Result<Option<Self>> {
+        let used = match config {
+            StateConfig::Sqlite(path) => path.exists(),
+            StateConfig::Postgres(_) => {
+                let mut connection = connect(config, &options(config)?.0).await?;
+                let table = sqlx::query("select 1 where to_regclass('preheat_jobs') is not null");
+                let used = table.fetch_optional(&mut connection).await?.is_some();
+                connection.close().await?;
+                used
+            }
+        };
+        if used { Self::open(config).await.map(Some) } else { Ok(None) }
+    }
+
+    pub async fn close(&self) {
+        self.pool.close().await;
+    }
+
+    /// A statement, with the database's own words for `{now}` and `{locked}`.
+    fn sql(&self, text: &'static str) -> AssertSqlSafe<String> {
+        AssertSqlSafe(
+            text.replace("{now}", self.dialect.now).replace("{locked}", self.dialect.locked),
+        )
+    }
+}
+
+fn options(config: &StateConfig) -> Result<(AnyConnectOptions, &'static Dialect)> {
+    sqlx::any::install_default_drivers();
+    let (options, dialect) = match config {
+        StateConfig::Postgres(address) => {
+            (AnyConnectOptions::from_url(address.expose()), &POSTGRES)
+        }
+        StateConfig::Sqlite(path) => {
+            let path = percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+            (format!("sqlite:{path}?mode=rwc").parse(), &SQLITE)
+        }
+    };
+    Ok((options.map_err(|error| cannot_open(config, error))?.disable_statement_logging(), dialect))
+}
+
+/// Connects without the pool, which reports any failure as a timeout.
+async fn connect(config: &StateConfig, options: &AnyConnectOptions) -> Result<AnyConnection> {
+    match tokio::time::timeout(TIMEOUT, options.connect()).await {
+        Ok(connection) => connection.map_err(|error| cannot_open(config, cause(&error))),
+        Err(_) => Err(cannot_open(config, "no answer within 10s")),
+    }
+}
+
+/// Makes the folder of the database at `path`, and locks it until the handle is dropped.
+fn lock_folder(path: &Path) -> std::io::Result<std::fs::File> {
+    use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    std::fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let handle = std::fs::File::open(folder)?;
+    handle.lock()?;
+    // Keys can be personal data. SQLite gives its other files the mode of this one. It is opened
+    // only if it is new, since closing any handle drops the locks that SQLite holds on a file.
+    if !path.exists() {
+        std::fs::File::options().append(true).create(true).mode(0o600).open(path)?;
+    }
+    Ok(handle)
+}
+
+fn cannot_open(config: &StateConfig, cause: impl std::fmt::Display) -> Error {
+    let place = match config {
+        StateConfig::Postgres(address) => address.to_string(),
+        StateConfig::Sqlite(path) => path.display().to_string(),
+    };
+    Error::passing(format!("cannot open the state database at {place}: {cause}"))
+        .help("check the `state` setting, and that this user may write there")
+}
+
+fn cause(error: &sqlx::Error) -> String {
+    match error {
+        sqlx::Error::Database(error) => error.message().to_owned(),
+        sqlx::Error::PoolTimedOut => "no connection within 10s".to_owned(),
+        error => error.to_string(),
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::passing(cause(&error)).within("state database")
+    }
+}
+
+fn decode<T: serde::de::DeserializeOwned>(json: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(damaged)
+}
+
+fn encode(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(damaged)
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    Error::permanent(format!("state database: a record is damaged: {cause}"))
+        .help("restore the database, or remove it: the next runs then adopt their keys again")
+}
