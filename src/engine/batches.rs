@@ -112,13 +112,14 @@ impl<'a> Batches<'a> {
 
     fn admit(&mut self, entries: Entries) -> Result<Batch> {
         let (ordinal, mut new) = (self.index.seen(), Vec::new());
-        for (position, entry) in entries.iter().enumerate() {
+        let sightings = self.index.sight(entries.iter().map(|entry| entry.key()));
+        for (position, (entry, sighting)) in entries.iter().zip(sightings).enumerate() {
             let key = || String::from_utf8_lossy(entry.key());
             if entry.key().starts_with(self.own_prefix.as_bytes()) {
                 return Err(Error::permanent(format!("key `{}` is among preheat's own", key()))
                     .help("start `key` with a fixed prefix, or set another `namespace`"));
             }
-            match self.index.sight(entry.key()) {
+            match sighting {
                 Sighting::Known => {}
                 Sighting::New => new.push(position),
                 Sighting::Again => {

@@ -12,6 +12,7 @@ const SHARDS: usize = 64;
 /// The bit of a slot that is not hash.
 const SEEN: u64 = 1;
 
+#[derive(Debug, PartialEq, Eq)]
 pub(super) enum Sighting {
     /// The ledger has the key.
     Known,
@@ -57,29 +58,35 @@ impl Index {
 
     /// Notes a key of the ledger.
     pub fn insert(&mut self, key: &[u8]) {
-        let (hash, entry) = self.entry(key);
-        entry.or_insert(hash);
+        let hash = self.hash(key);
+        self.entry(hash).or_insert(hash);
     }
 
     /// Returns whether the key was there.
     pub fn remove(&mut self, key: &[u8]) -> bool {
-        match self.entry(key).1 {
+        match self.entry(self.hash(key)) {
             Entry::Occupied(slot) => _ = slot.remove(),
             Entry::Vacant(_) => return false,
         }
         true
     }
 
-    /// Notes that the source calls for `key`.
+    /// Notes that the source calls for `keys`.
+    pub fn sight<'a>(&mut self, keys: impl Iterator<Item = &'a [u8]>) -> Vec<Sighting> {
+        // With the hashes at hand, the processor waits for several slots' memory at once.
+        let hashes: Vec<_> = keys.map(|key| self.hash(key)).collect();
+        hashes.into_iter().map(|hash| self.sight_one(hash)).collect()
+    }
+
     #[inline]
-    pub fn sight(&mut self, key: &[u8]) -> Sighting {
-        let sighting = match self.entry(key) {
-            (_, Entry::Occupied(slot)) if slot.get() & SEEN != 0 => return Sighting::Again,
-            (_, Entry::Occupied(slot)) => {
+    fn sight_one(&mut self, hash: u64) -> Sighting {
+        let sighting = match self.entry(hash) {
+            Entry::Occupied(slot) if slot.get() & SEEN != 0 => return Sighting::Again,
+            Entry::Occupied(slot) => {
                 *slot.into_mut() |= SEEN;
                 Sighting::Known
             }
-            (hash, Entry::Vacant(slot)) => {
+            Entry::Vacant(slot) => {
                 slot.insert(hash | SEEN);
                 self.new += 1;
                 Sighting::New
@@ -91,7 +98,7 @@ impl Index {
 
     /// Whether `key` is in the ledger and the source did not call for it. It says so only once.
     pub fn claim_gone(&mut self, key: &[u8]) -> bool {
-        match self.entry(key).1 {
+        match self.entry(self.hash(key)) {
             Entry::Occupied(slot) if slot.get() & SEEN == 0 => *slot.into_mut() |= SEEN,
             _ => return false,
         }
@@ -99,11 +106,54 @@ impl Index {
     }
 
     #[inline]
-    fn entry(&mut self, key: &[u8]) -> (u64, Entry<'_, u64>) {
-        let hash = xxh3_64_with_seed(key, self.seed) & !SEEN;
+    fn hash(&self, key: &[u8]) -> u64 {
+        xxh3_64_with_seed(key, self.seed) & !SEEN
+    }
+
+    #[inline]
+    fn entry(&mut self, hash: u64) -> Entry<'_, u64> {
         // The table goes by the lowest and the highest bits, so the shard takes from the middle.
         let spread = |slot: &u64| slot & !SEEN | slot >> 31 & 1;
         let shard = &mut self.shards[(hash >> 32) as usize % SHARDS];
-        (hash, shard.entry(spread(&hash), |slot| slot & !SEEN == hash, spread))
+        shard.entry(spread(&hash), |slot| slot & !SEEN == hash, spread)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 32, ..crate::seeded() })]
+
+        #[test]
+        fn it_agrees_with_sets_of_the_keys(log in vec((0..999_u16, any::<bool>()), 0..3000), read in vec(0..999_u16, 0..999)) {
+            let (mut index, mut ledger, mut seen) = (Index::new(), HashSet::new(), HashSet::new());
+            for (key, added) in log {
+                if added {
+                    index.insert(&key.to_le_bytes());
+                    ledger.insert(key);
+                } else {
+                    prop_assert_eq!(index.remove(&key.to_le_bytes()), ledger.remove(&key));
+                }
+            }
+            for key in read {
+                let expected = match (seen.insert(key), ledger.contains(&key)) {
+                    (false, _) => Sighting::Again,
+                    (true, true) => Sighting::Known,
+                    (true, false) => Sighting::New,
+                };
+                prop_assert_eq!(index.sight([&key.to_le_bytes()[..]].into_iter()), [expected]);
+            }
+            prop_assert_eq!(index.new_keys() as usize, seen.difference(&ledger).count());
+            let gone: Vec<_> = (0..999_u16).chain(0..999).filter(|key| index.claim_gone(&key.to_le_bytes())).collect();
+            prop_assert_eq!(gone.len() as u64, index.len() - index.seen());
+            prop_assert_eq!(HashSet::from_iter(gone), &ledger - &seen);
+        }
     }
 }

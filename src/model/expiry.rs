@@ -40,3 +40,30 @@ impl Expiry {
         Ttl::Millis(u64::try_from(ttl.as_millis() + extra).unwrap_or(u64::MAX))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn keys_end_evenly_and_at_most_one_in_a_hundred_together(keys in 100..40_000_u64, seed: u64) {
+            let hour = Duration::from_secs(3600);
+            let (mut together, mut tenths) = (HashMap::new(), [0; 10]);
+            for ordinal in 0..keys {
+                let ttl = Expiry::After { ttl: hour, jitter: hour }.ttl(ordinal, seed);
+                let Ttl::Millis(millis @ 3_600_000..=7_200_000) = ttl else { panic!("{ttl:?}") };
+                *together.entry(millis).or_insert(0) += 1;
+                tenths[((millis - 3_600_000) / 360_001) as usize] += 1;
+            }
+            prop_assert!(together.values().all(|count| count * 100 <= keys));
+            prop_assert!(tenths.iter().all(|count| (7 * keys..=13 * keys).contains(&(count * 100))));
+        }
+    }
+}

@@ -64,3 +64,30 @@ impl Removal {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mass_removal_waits_for_a_later_run_that_agrees() {
+        let at = |minute: i64| Time::from_timestamp(minute * 60, 0).unwrap();
+        let wait = HoldFor::Time(Duration::from_secs(5 * 60));
+        let run = |minute, kept: u64, wait, hold| {
+            let removal = Removal { had: 100, gone: 100 - kept, kept, started: at(minute) };
+            removal.hold(wait, &History { hold, ..History::default() }, at(minute + 1))
+        };
+        assert_eq!(run(0, 50, wait, None), None);
+        let hold = run(0, 40, wait, None);
+        assert_eq!(hold, Some(Hold { since: at(1), kept: 40 }));
+        assert_eq!(run(5, 40, wait, hold), hold, "it began before the hold ended");
+        assert_eq!(run(6, 35, wait, hold), None);
+        assert_eq!(run(2, 100, wait, hold), None, "the rows came back");
+        assert_eq!(
+            run(6, 0, wait, hold),
+            Some(Hold { since: at(7), kept: 0 }),
+            "it is another loss"
+        );
+        assert_eq!(run(9999, 40, HoldFor::Manual, hold), hold);
+    }
+}

@@ -55,3 +55,30 @@ pub fn kind_of_document(text: &[u8]) -> Kind {
 fn write(value: &impl serde::Serialize, out: &mut Vec<u8>) {
     serde_json::to_writer(out, value).expect("a string or a number always goes into a Vec");
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn text_is_written_as_serde_json_writes_it(text in "(?s).{0,8}|[a\"\\\\\\x00-\\x20]{0,80}") {
+            let mut out = Vec::new();
+            write_text(text.as_bytes(), &mut out);
+            prop_assert_eq!(out, serde_json::to_vec(&text).unwrap());
+        }
+
+        #[test]
+        fn a_float_reads_back(number in prop::num::f64::ANY) {
+            let mut out = Vec::new();
+            let kind = write_float(number, &mut out);
+            let read: f64 = str::from_utf8(&out).unwrap().parse().unwrap();
+            prop_assert!(read == number || read.is_nan() && number.is_nan());
+            prop_assert_eq!(kind, kind_of_document(&out));
+        }
+    }
+}

@@ -127,3 +127,40 @@ fn is_json(item: &SelectItem) -> bool {
     matches!(item, SelectItem::ExprWithAlias { expr: Expr::Function(function), .. }
         if JSON_FUNCTIONS.contains(&function.name.to_string().to_lowercase().as_str()))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn columns_are_known_only_where_each_is_named() {
+        let columns =
+            |sql| Query::parse(sql, Dialect::Postgres).unwrap().columns().map(|all| all.join(" "));
+        let union =
+            r#"with w as (select 1 as z) (select p.id, 1 + 1 as "Two" from p) union select 1, 2"#;
+        assert_eq!(columns(union).unwrap(), "id Two");
+        for unknown in ["select id, * from p", "select id, count(x) from p", "table p", "selct id"]
+        {
+            assert_eq!(columns(unknown), None, "{unknown}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn only_the_final_semicolon_goes(
+            inside in "[a;é漢\n\r\t -]{0,8}",
+            after in "( |\n|;|-- a;\n|/\\*;\\*/){0,4}",
+            dialect in prop::sample::select(&[Dialect::Postgres, Dialect::Mysql, Dialect::Sqlite]),
+        ) {
+            let sql = format!("select '{inside}' /*{inside}*/ as a");
+            let query = Query::parse(&format!("{sql};{after}"), dialect).unwrap();
+            prop_assert_eq!(query.sql(), &sql);
+            let two = format!("{sql};{after}{sql}");
+            prop_assert!(Query::parse(&two, dialect).is_err());
+        }
+    }
+}

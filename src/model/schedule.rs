@@ -115,3 +115,41 @@ fn clock_changes(zone: Tz, now: Time) -> impl Iterator<Item = Time> {
         Some(at(before))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 48, ..crate::seeded() })]
+
+        #[test]
+        fn the_longest_gap_is_the_one_that_listing_the_firings_finds(
+            time in select(&["0 30 2", "0 0 0", "5,50 0 9-10", "0 10,20 1,23", "0 0 */5"]),
+            days in select(&["* * *", "* * MON-FRI", "1,15 * *", "31 * *", "* 1-3 SUN", "L * *"]),
+            zone in select(&[Tz::UTC, Tz::Europe__Berlin, Tz::Asia__Kathmandu]),
+            now in 1_800_000_000..1_830_000_000_i64,
+        ) {
+            let cron = Cron::parse(&format!("{time} {days}"), zone).unwrap();
+            let now = Time::from_timestamp(now, 0).unwrap();
+            let firings = std::iter::successors(cron.next_after(now), |last| cron.next_after(*last));
+            let firings: Vec<_> = firings.take_while(|at| *at < now + TimeDelta::days(5 * 366)).collect();
+            let listed = firings.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();
+            prop_assert_eq!(cron.longest_gap(now), listed.to_std().ok());
+        }
+    }
+
+    #[test]
+    fn the_gaps_of_frequent_schedules() {
+        for (expression, seconds) in
+            [("* * * * * *", 1), ("0,10 * * * * *", 50), ("*/7 * * * *", 420), ("@hourly", 3600)]
+        {
+            let now = Time::from_timestamp(1_800_000_000, 0).unwrap();
+            let gap = Cron::parse(expression, Tz::Europe__Berlin).unwrap().longest_gap(now);
+            assert_eq!(gap, Some(Duration::from_secs(seconds)), "{expression}");
+        }
+    }
+}

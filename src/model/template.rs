@@ -89,3 +89,42 @@ impl fmt::Display for Template {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::Template;
+
+    #[test]
+    fn doubled_braces_make_a_hash_tag() {
+        let template: Template = "{{user:{id}}}:cart".parse().unwrap();
+        assert_eq!(template.literals, ["{user:", "}:cart"]);
+        assert_eq!(template.columns, ["id"]);
+        assert!(!template.could_make(b"{user:7}:cart:old") && !template.could_make(b"user:7"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_template_reads_back_and_knows_what_it_makes(
+            first in "[a:{}é]{0,4}",
+            holes in prop::collection::vec(("[a-z_]{1,4}", "[a:{}é]{0,4}", "[a:{}]{0,3}"), 0..4),
+        ) {
+            let literals = [first.clone()].into_iter().chain(holes.iter().map(|hole| hole.1.clone()));
+            let columns = holes.iter().map(|hole| hole.0.clone()).collect();
+            let template = Template { literals: literals.collect(), columns };
+            prop_assert_eq!(&template.to_string().parse::<Template>().unwrap(), &template);
+            let made = holes.iter().fold(first, |made, (_, literal, value)| made + value + literal);
+            prop_assert!(template.could_make(made.as_bytes()));
+        }
+
+        #[test]
+        fn whatever_is_accepted_is_understood_whole(text in "[a{}é]{0,8}") {
+            if let Ok(template) = text.parse::<Template>() {
+                prop_assert_eq!(template.to_string(), text);
+            }
+        }
+    }
+}

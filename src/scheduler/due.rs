@@ -57,3 +57,99 @@ fn scheduled(job: &Job, last: LastRun) -> Option<Time> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::{Cron, Dialect, History, Hold, HoldFor, KeyType, Query};
+
+    const MINUTE: Duration = Duration::from_secs(60);
+
+    fn at(second: i64) -> Time {
+        Time::from_timestamp(1_800_000_000 + second, 0).unwrap()
+    }
+
+    fn job(schedule: Schedule, expiry: Expiry) -> Job {
+        Job {
+            name: "job".into(),
+            source: "source".into(),
+            cache: "cache".into(),
+            query: Query::parse("select 1", Dialect::Sqlite).unwrap(),
+            key: "key".parse().unwrap(),
+            key_type: KeyType::String,
+            value: None,
+            score: None,
+            omit: Vec::new(),
+            expiry,
+            schedule,
+            timeout: MINUTE,
+            prune: true,
+            hold: HoldFor::Time(5 * MINUTE),
+        }
+    }
+
+    /// After a run from second 0 to `ended`.
+    fn after(job: &Job, ended: i64, status: Status) -> JobRecord {
+        let last =
+            LastRun { started: at(0), ended: at(ended), status, fingerprint: job.fingerprint() };
+        JobRecord {
+            epoch: 1,
+            tenure: Tenure::Free,
+            history: History { last: Some(last), ..History::default() },
+        }
+    }
+
+    fn due(second: i64, trigger: Trigger) -> Option<Due> {
+        Some(Due { at: at(second), trigger })
+    }
+
+    #[test]
+    fn a_schedule_counts_from_the_last_start_and_downtime_costs_one_run() {
+        let minutely = Cron::parse("* * * * *", chrono_tz::UTC).unwrap();
+        for schedule in [Schedule::Every(MINUTE), Schedule::Cron(Box::new(minutely))] {
+            let job = job(schedule, Expiry::Never);
+            let record = after(&job, 10, Status::Ok);
+            assert_eq!(next_due(&job, &record, at(0), at(10)), due(60, Trigger::Schedule));
+            assert_eq!(next_due(&job, &record, at(10_800), at(10_800)), due(60, Trigger::Startup));
+            let set_back = next_due(&job, &record, at(-3590), at(-3590));
+            assert_eq!(set_back, due(-3540, Trigger::Schedule));
+        }
+    }
+
+    #[test]
+    fn without_a_schedule_a_job_runs_before_its_keys_expire_and_earlier_if_it_is_slow() {
+        let expiring = job(Schedule::AsNeeded, Expiry::After { ttl: 10 * MINUTE, jitter: MINUTE });
+        for (took, next) in [(1, 450), (100, 400), (500, 150)] {
+            let record = after(&expiring, took, Status::Ok);
+            assert_eq!(next_due(&expiring, &record, at(0), at(took)), due(next, Trigger::Schedule));
+        }
+        let lasting = job(Schedule::AsNeeded, Expiry::Never);
+        assert_eq!(next_due(&lasting, &after(&lasting, 1, Status::Ok), at(9), at(9)), None);
+    }
+
+    #[test]
+    fn passing_failures_back_off_and_others_wait_for_a_restart() {
+        let job = job(Schedule::AsNeeded, Expiry::Never);
+        let mut record = after(&job, 10, Status::Failed);
+        assert_eq!(next_due(&job, &record, at(0), at(10)), None);
+        assert_eq!(next_due(&job, &record, at(20), at(20)), due(20, Trigger::Startup));
+        for (failures, next) in [(1, 11), (3, 14), (u32::MAX, 70)] {
+            record.history.failures = failures;
+            assert_eq!(next_due(&job, &record, at(0), at(10)), due(next, Trigger::Retry));
+        }
+    }
+
+    #[test]
+    fn a_hold_brings_one_run_and_a_lease_none_until_it_is_abandoned() {
+        let job = job(Schedule::AsNeeded, Expiry::Never);
+        let mut record = after(&job, 10, Status::Held);
+        record.history.hold = Some(Hold { since: at(10), kept: 0 });
+        assert_eq!(next_due(&job, &record, at(0), at(10)), due(310, Trigger::Hold));
+        record.history.hold = Some(Hold { since: at(-300), kept: 0 });
+        assert_eq!(next_due(&job, &record, at(0), at(10)), None);
+        record.tenure = Tenure::Abandoned;
+        assert_eq!(next_due(&job, &record, at(0), at(10)), due(10, Trigger::Retry));
+        record.tenure = Tenure::Held;
+        assert_eq!(next_due(&job, &record, at(20), at(20)), None);
+    }
+}

@@ -122,3 +122,40 @@ fn write_bytes(text: &[u8], out: &mut Vec<u8>) -> Kind {
     out.extend_from_slice(bytes.as_deref().unwrap_or(text));
     Kind::Bytes
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// An array as PostgreSQL writes it.
+    fn array(elements: &[Option<String>]) -> String {
+        let write = |element: &Option<String>| match element {
+            None => "NULL".to_owned(),
+            Some(text)
+                if text.is_empty()
+                    || text == "NULL"
+                    || text.contains([',', '{', '}', '"', '\\', ' ']) =>
+            {
+                format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\""))
+            }
+            Some(text) => text.clone(),
+        };
+        format!("{{{}}}", elements.iter().map(write).collect::<Vec<_>>().join(","))
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_array_of_any_texts_becomes_that_json(
+            rows in prop::collection::vec(prop::collection::vec(prop::option::of("NULL|[aé,{}\"\\\\ =]{0,5}"), 0..4), 0..3),
+        ) {
+            let text = format!("{{{}}}", rows.iter().map(|row| array(row)).collect::<Vec<_>>().join(","));
+            let mut out = Vec::new();
+            Form::Text.write_array(b',', text.as_bytes(), &mut out);
+            prop_assert_eq!(out, serde_json::to_vec(&rows).unwrap());
+        }
+    }
+}

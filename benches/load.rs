@@ -1,0 +1,248 @@
+//! Loads one table into Redis with preheat and with its peers, in turn, and checks what each wrote.
+//!
+//! `scripts/bench [ROWS]` runs it, and docs/performance.md says how to read it.
+
+#[expect(dead_code, reason = "the tests use the rest")]
+#[path = "../tests/it/support/mod.rs"]
+mod support;
+
+use std::process::Command;
+
+use serde_json::Value;
+use support::database::{Database, Kind};
+use support::process::output;
+use support::project::{Project, counts};
+use support::redis::{Redis, Setup, programs, version};
+use support::shared;
+
+/// Each way is timed this often, in turn with the others, and the median counts.
+const ROUNDS: usize = 3;
+/// Above this many rows only preheat runs, once, to show how it scales.
+const PEERS_UP_TO: u64 = 2_000_000;
+
+/// Runs its arguments, and prints after their output their seconds and peak memory in KiB.
+const METER: &str = "
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(time.perf_counter() - began, peak // 1024 if sys.platform == 'darwin' else peak)";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Way {
+    Pipe,
+    Cold,
+    Refresh,
+    PipeTtl,
+    Python,
+    ColdTtl,
+    RefreshTtl,
+}
+
+impl Way {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Pipe => "the pipe, no TTL",
+            Self::Cold => "preheat, cold, `never`",
+            Self::Refresh => "preheat, 1% changed, `never`",
+            Self::PipeTtl => "the pipe, TTL",
+            Self::Python => "Python loop, TTL",
+            Self::ColdTtl => "preheat, cold, TTL",
+            Self::RefreshTtl => "preheat, 1% changed, TTL",
+        }
+    }
+
+    fn has_ttl(self) -> bool {
+        self >= Self::PipeTtl
+    }
+
+    fn is_peer(self) -> bool {
+        matches!(self, Self::Pipe | Self::PipeTtl | Self::Python)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Sample {
+    seconds: f64,
+    peak_mb: f64,
+    /// Bytes that Redis passed on to a replica: the writes, and nothing else.
+    written: f64,
+    /// Commands that held Redis for 10 ms or more.
+    slow: u64,
+}
+
+struct Bench<'a> {
+    rows: u64,
+    database: &'a Database,
+    redis: Redis,
+    project: Project,
+}
+
+fn main() {
+    let rows =
+        std::env::args().find_map(|word| word.replace('_', "").parse().ok()).unwrap_or(1_000_000);
+    let table = shared("bench/products.sql").expect("the benchmark needs its table and peers");
+    let database = Database::new(Kind::Postgres);
+    database.sql(&format!(
+        "alter database {} set timezone = 'UTC';\n\\set rows {rows}\n\\i {}",
+        database.name,
+        table.display()
+    ));
+
+    for program in programs().into_iter().rev() {
+        let redis = Setup { program, ..Setup::node() }.start();
+        let mut bench = Bench { rows, database: &database, redis, project: Project::empty() };
+        let all = [
+            Way::Pipe,
+            Way::Cold,
+            Way::Refresh,
+            Way::PipeTtl,
+            Way::Python,
+            Way::ColdTtl,
+            Way::RefreshTtl,
+        ];
+        let ways: Vec<_> =
+            all.into_iter().filter(|way| rows <= PEERS_UP_TO || !way.is_peer()).collect();
+        let mut samples = vec![Vec::new(); ways.len()];
+        for round in 0..if rows <= PEERS_UP_TO { ROUNDS } else { 1 } {
+            for (&way, samples) in
+                ways.iter().zip(&mut samples).filter(|(way, _)| round == 0 || **way != Way::Python)
+            {
+                samples.push(bench.measure(way));
+            }
+        }
+        let results: Vec<_> = ways.into_iter().zip(samples).collect();
+        println!("\n{}, {rows} rows\n", version(&bench.redis.setup.program));
+        print_table(&results);
+    }
+}
+
+fn print_table(results: &[(Way, Vec<Sample>)]) {
+    let median = |samples: &[Sample]| {
+        let mut sorted = samples.to_vec();
+        sorted.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        sorted[sorted.len() / 2]
+    };
+    println!(
+        "| Way | Seconds | Against the pipe | Peak MB | Commands of 10 ms | Write bytes against a cold load |"
+    );
+    println!("|---|---|---|---|---|---|");
+    for (way, samples) in results {
+        let of = |wanted: [Way; 2]| {
+            results.iter().find(|(other, _)| *other == wanted[usize::from(way.has_ttl())])
+        };
+        let Sample { seconds, written, .. } = median(samples);
+        let speed = of([Way::Pipe, Way::PipeTtl])
+            .map(|(_, pipe)| format!("{:.2}×", median(pipe).seconds / seconds));
+        let cold = of([Way::Cold, Way::ColdTtl]).map_or(f64::NAN, |(_, cold)| median(cold).written);
+        let peak = samples.iter().map(|sample| sample.peak_mb).fold(0.0, f64::max);
+        let slow: u64 = samples.iter().map(|sample| sample.slow).sum();
+        let (name, speed, share) = (way.name(), speed.unwrap_or_default(), 100.0 * written / cold);
+        println!("| {name} | {seconds:.2} | {speed} | {peak:.0} | {slow} | {share:.1}% |");
+    }
+}
+
+impl Bench<'_> {
+    fn measure(&mut self, way: Way) -> Sample {
+        let changed = self.rows / 100;
+        if matches!(way, Way::Refresh | Way::RefreshTtl) {
+            self.database.sql("update products set stock = stock + 1 where id % 100 = 0; vacuum products; checkpoint");
+        } else {
+            self.redis.run(&["FLUSHALL"]);
+            let ttl = if way.has_ttl() { "1h" } else { "never" };
+            let job = format!(
+                "[jobs.products]\nquery = 'select * from products'\nkey = 'product:{{id}}'\nttl = '{ttl}'"
+            );
+            self.project = Project::new(self.database, &self.redis, &job);
+            self.project.connect(
+                &format!("url = '{}'", self.url()),
+                &format!("url = '{}'", self.redis.url()),
+            );
+        }
+        self.redis.run(&["SLOWLOG", "RESET"]);
+        self.redis.run(&["CONFIG", "RESETSTAT"]);
+
+        let mut command = Command::new("python3");
+        command.args(["-c", METER]).current_dir(self.project.path(""));
+        let peer = |name| {
+            [
+                shared(name).unwrap().display().to_string(),
+                self.url(),
+                self.redis.nodes[0].port.to_string(),
+            ]
+        };
+        match way {
+            Way::Pipe => command.args(peer("bench/pipe")),
+            Way::PipeTtl => command.args(peer("bench/pipe")).arg("ttl"),
+            Way::Python => command.arg("python3").args(peer("bench/loop.py")),
+            _ => command.args([env!("CARGO_BIN_EXE_preheat"), "warm", "--json"]),
+        };
+        let printed = output(&mut command);
+        let (seconds, peak_kib) = printed.lines().last().unwrap().split_once(' ').unwrap();
+        let sample = Sample {
+            seconds: seconds.parse().unwrap(),
+            peak_mb: peak_kib.parse::<f64>().unwrap() * 1024.0 / 1e6,
+            written: 0.0,
+            slow: self.redis.call(&["SLOWLOG", "LEN"]),
+        };
+        if !way.is_peer() {
+            let report: Value = serde_json::from_str(printed.lines().next().unwrap()).unwrap();
+            let cold = matches!(way, Way::Cold | Way::ColdTtl);
+            assert_eq!(
+                counts(&report),
+                if cold { [self.rows, 0, 0, 0] } else { [0, changed, self.rows - changed, 0] }
+            );
+        }
+        self.verify(way);
+        sample
+    }
+
+    /// Without TLS, for every way alike.
+    fn url(&self) -> String {
+        self.database.url() + "?sslmode=disable"
+    }
+
+    /// Holds every key against `row_to_json` of its row, and its TTL against the way's.
+    fn verify(&self, way: Way) {
+        let mut connection = self.redis.nodes[0].connect();
+        let own = u64::from(!way.is_peer());
+        assert_eq!(self.redis.call::<u64>(&["DBSIZE"]), self.rows + own);
+        for first in (1..=self.rows).step_by(200_000) {
+            let rows = format!(
+                "select id, row_to_json(p) from products p where id >= {first} and id < {first} + 200000"
+            );
+            let rows = self.database.sql(&rows);
+            let rows: Vec<_> = rows.lines().map(|row| row.split_once('|').unwrap()).collect();
+            for rows in rows.chunks(1000) {
+                let keys: Vec<_> = rows.iter().map(|(id, _)| format!("product:{id}")).collect();
+                let mut ask = redis::pipe();
+                let ask = ask.cmd("MGET").arg(&keys).cmd("TTL").arg(&keys[0]);
+                let (values, ttl): (Vec<String>, i64) = ask.query(&mut connection).unwrap();
+                assert!(
+                    if way.has_ttl() { (3300..=3960).contains(&ttl) } else { ttl == -1 },
+                    "{ttl}"
+                );
+                for ((_, expected), value) in rows.iter().zip(values) {
+                    if way == Way::Python {
+                        assert_eq!(
+                            as_python_writes(expected),
+                            serde_json::from_str::<Value>(&value).unwrap()
+                        );
+                    } else {
+                        assert_eq!(*expected, value);
+                    }
+                }
+            }
+        }
+        let expiring = if way.has_ttl() { self.rows } else { 0 };
+        assert!(self.redis.nodes[0].info("db0").contains(&format!("expires={expiring},")));
+    }
+}
+
+/// The Python peer writes decimals as text, and times with a space.
+fn as_python_writes(json: &str) -> Value {
+    let mut row: Value = serde_json::from_str(json).unwrap();
+    row["price"] = format!("{:.2}", row["price"].as_f64().unwrap()).into();
+    row["updated_at"] = row["updated_at"].as_str().unwrap().replace('T', " ").into();
+    row
+}

@@ -1,0 +1,26 @@
+//! The integration tests, linked as one binary. Each runs the real `preheat` against real servers.
+
+mod caches;
+mod check;
+mod chinook;
+mod commands;
+mod daemon;
+mod faults;
+mod promises;
+mod sources;
+mod state;
+mod support;
+mod values;
+
+/// The job that most tests use, for `Database::with_items`. Settings can follow it.
+const ITEMS: &str = "[jobs.items]\nquery = 'select id, name from items'\nkey = 'item:{id}'\n";
+
+/// The item job with keys that never expire.
+fn items() -> String {
+    format!("{ITEMS}ttl = 'never'\n")
+}
+
+/// The value of `item:{id}` as `Database::with_items` made it.
+fn item(id: usize) -> Option<String> {
+    Some(format!(r#"{{"id":{id},"name":"item {id}"}}"#))
+}
