@@ -6,6 +6,8 @@
 #[path = "../tests/it/support/mod.rs"]
 mod support;
 
+use std::io::Write;
+use std::net::TcpStream;
 use std::process::Command;
 
 use serde_json::Value;
@@ -13,11 +15,11 @@ use support::database::{Database, Kind};
 use support::process::output;
 use support::project::{Project, counts};
 use support::redis::{Redis, Setup, programs, version};
-use support::shared;
+use support::{shared, wait_for};
 
 /// Each way is timed this often, in turn with the others, and the median counts.
 const ROUNDS: usize = 3;
-/// Above this many rows only preheat runs, once, to show how it scales.
+/// Above this many rows only preheat runs, once and on one server, to show how it scales.
 const PEERS_UP_TO: u64 = 2_000_000;
 
 /// Runs its arguments, and prints after their output their seconds and peak memory in KiB.
@@ -65,8 +67,6 @@ impl Way {
 struct Sample {
     seconds: f64,
     peak_mb: f64,
-    /// Bytes that Redis passed on to a replica: the writes, and nothing else.
-    written: f64,
     /// Commands that held Redis for 10 ms or more.
     slow: u64,
 }
@@ -109,11 +109,22 @@ fn main() {
                 ways.iter().zip(&mut samples).filter(|(way, _)| round == 0 || **way != Way::Python)
             {
                 samples.push(bench.measure(way));
+                if round == 0 {
+                    bench.verify(way);
+                }
             }
         }
         let results: Vec<_> = ways.into_iter().zip(samples).collect();
         println!("\n{}, {rows} rows\n", version(&bench.redis.setup.program));
         print_table(&results);
+        if rows > PEERS_UP_TO {
+            break;
+        }
+        let [pipe, refresh] = bench.write_bytes();
+        println!(
+            "\nWrite bytes: the pipe {pipe}, a refresh with 1% changed {refresh} ({:.2}%)",
+            100.0 * refresh as f64 / pipe as f64
+        );
     }
 }
 
@@ -123,22 +134,19 @@ fn print_table(results: &[(Way, Vec<Sample>)]) {
         sorted.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
         sorted[sorted.len() / 2]
     };
-    println!(
-        "| Way | Seconds | Against the pipe | Peak MB | Commands of 10 ms | Write bytes against a cold load |"
-    );
-    println!("|---|---|---|---|---|---|");
+    println!("| Way | Seconds | Against the pipe | Peak MB | Commands of 10 ms |");
+    println!("|---|---|---|---|---|");
     for (way, samples) in results {
         let of = |wanted: [Way; 2]| {
             results.iter().find(|(other, _)| *other == wanted[usize::from(way.has_ttl())])
         };
-        let Sample { seconds, written, .. } = median(samples);
+        let seconds = median(samples).seconds;
         let speed = of([Way::Pipe, Way::PipeTtl])
             .map(|(_, pipe)| format!("{:.2}×", median(pipe).seconds / seconds));
-        let cold = of([Way::Cold, Way::ColdTtl]).map_or(f64::NAN, |(_, cold)| median(cold).written);
         let peak = samples.iter().map(|sample| sample.peak_mb).fold(0.0, f64::max);
         let slow: u64 = samples.iter().map(|sample| sample.slow).sum();
-        let (name, speed, share) = (way.name(), speed.unwrap_or_default(), 100.0 * written / cold);
-        println!("| {name} | {seconds:.2} | {speed} | {peak:.0} | {slow} | {share:.1}% |");
+        let (name, speed) = (way.name(), speed.unwrap_or_default());
+        println!("| {name} | {seconds:.2} | {speed} | {peak:.0} | {slow} |");
     }
 }
 
@@ -182,7 +190,6 @@ impl Bench<'_> {
         let sample = Sample {
             seconds: seconds.parse().unwrap(),
             peak_mb: peak_kib.parse::<f64>().unwrap() * 1024.0 / 1e6,
-            written: 0.0,
             slow: self.redis.call(&["SLOWLOG", "LEN"]),
         };
         if !way.is_peer() {
@@ -193,8 +200,23 @@ impl Bench<'_> {
                 if cold { [self.rows, 0, 0, 0] } else { [0, changed, self.rows - changed, 0] }
             );
         }
-        self.verify(way);
         sample
+    }
+
+    /// How many bytes of writes the pipe and a refresh cause, by the replication stream. It comes
+    /// last, since keeping that stream slows Redis.
+    fn write_bytes(&mut self) -> [u64; 2] {
+        let mut replica = TcpStream::connect(("127.0.0.1", self.redis.nodes[0].port)).unwrap();
+        replica.write_all(b"PSYNC ? -1\r\n").unwrap();
+        wait_for("a backlog", || self.redis.nodes[0].info("repl_backlog_active") == "1");
+        drop(replica);
+        let [pipe, _, refresh] = [Way::Pipe, Way::Cold, Way::Refresh].map(|way| {
+            let offset = |redis: &Redis| redis.nodes[0].info("master_repl_offset").parse::<u64>();
+            let before = offset(&self.redis).unwrap();
+            self.measure(way);
+            offset(&self.redis).unwrap() - before
+        });
+        [pipe, refresh]
     }
 
     /// Without TLS, for every way alike.

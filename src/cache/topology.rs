@@ -18,6 +18,9 @@ type HostPort = (String, u16);
 /// Slots from the first to the last, and their primary.
 type SlotRange = (u16, u16, HostPort);
 
+/// A primary, and the indices of the keys that are its own.
+type Share = (Arc<Node>, Vec<usize>);
+
 /// Where to ask: the configured node, and then the primaries that were last seen.
 pub(super) struct Seeds {
     server: Server,
@@ -131,7 +134,7 @@ impl Topology {
     }
 
     /// The indices of `keys`, by primary.
-    pub fn split(&self, keys: &[&[u8]]) -> Result<Vec<(Arc<Node>, Vec<usize>)>, Fault> {
+    pub fn split(&self, keys: &[&[u8]]) -> Result<Vec<Share>, Fault> {
         let mut shares = vec![Vec::new(); self.nodes.len()];
         for (index, key) in keys.iter().enumerate() {
             let owner =

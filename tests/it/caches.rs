@@ -10,7 +10,9 @@ use crate::support::redis::{Redis, Setup, programs, version};
 use crate::support::tls;
 use crate::{ITEMS, item, items};
 
-const CONTRACT: [(&str, fn(&Redis)); 11] = [
+type Clause = fn(&Redis);
+
+const CONTRACT: [(&str, Clause); 11] = [
     ("every type is written, left alone and mended", every_type_is_written_left_alone_and_mended),
     ("large collections", large_collections_are_compared_and_swapped_whole),
     ("TTLs are spread and renewed", ttls_are_spread_and_renewed),
