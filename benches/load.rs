@@ -83,10 +83,11 @@ fn main() {
         std::env::args().find_map(|word| word.replace('_', "").parse().ok()).unwrap_or(1_000_000);
     let table = shared("bench/products.sql").expect("the benchmark needs its table and peers");
     let database = Database::new(Kind::Postgres);
+    let (name, table) = (&database.name, table.display());
     database.sql(&format!(
-        "alter database {} set timezone = 'UTC';\n\\set rows {rows}\n\\i {}",
-        database.name,
-        table.display()
+        "alter database {name} set timezone = 'UTC'; alter database {name} set datestyle = 'ISO';
+         \\set rows {rows}
+         \\i {table}"
     ));
 
     for program in programs().into_iter().rev() {
