@@ -3,40 +3,85 @@
 
 create table preheat_jobs (
     name         text   primary key,
-    -- Rises with each lease. It numbers the job's runs, and a write that names an older one fails.
-    epoch        bigint not null,
+    -- Rises with each lease. A write that names an older one fails.
+    epoch        bigint not null default 0,
     -- 0 once released. A time in the past means that the holder died.
-    lease_until  bigint not null,
-    -- Until then someone is waiting for the lease, and scheduled runs leave it to them.
+    lease_until  bigint not null default 0,
+    -- Until then someone is waiting for the lease, and the daemon leaves it to them.
     wanted_until bigint not null default 0,
-    -- When the lease was last taken or released.
+    paused_until bigint not null default 0,
+    -- When the lease was last taken or released, or the job paused or resumed.
     changed_at   bigint not null,
+    -- 1 if keys may have changed without an event, so that one for the whole job is owed.
+    owes_event   bigint not null default 0,
+    -- The version of the last event about the job's keys, or 0.
+    version      bigint not null default 0,
+    -- The purges up to these versions need no more reading, by keys and by a full run.
+    reread       bigint not null,
+    reloaded     bigint not null,
     -- JSON: what the last run left for the next.
     history      text   not null default '{}'
 );
 
 create table preheat_runs (
     job    text   not null,
+    -- That of the run's lease.
     epoch  bigint not null,
     -- JSON: the run's report.
     report text   not null,
     primary key (job, epoch)
 );
 
--- Which keys each job may have in its cache: a log of keys added and keys dropped.
+-- Which keys each job may have in its cache, and under which tags: logs of what was added and dropped.
 create table preheat_ledger (
     job     text   not null,
-    -- The lease's epoch times 2^32, plus a count within the run.
-    id      bigint not null,
-    -- 0 for keys added, 1 for keys dropped.
+    -- 0 for keys. 1 for tags, where a record is a tag behind its length, and then a key.
+    book    bigint not null,
+    -- The lease's epoch, and a count within it.
+    epoch   bigint not null,
+    number  bigint not null,
+    -- 0 for records added, 1 for records dropped.
     dropped bigint not null,
-    -- One LZ4 block behind its size, of keys that each follow their length. Both are u32, low byte first.
-    keys    bytea  not null,
-    primary key (job, id)
+    -- One LZ4 block behind its size, of records that each follow their length. Both are u32, low byte first.
+    records bytea  not null,
+    primary key (job, book, epoch, number)
 );
 
--- One row: the last version that was given out.
+-- One row. Taking a version locks it, so versions are committed in order.
 create table preheat_clock (
+    version        bigint not null,
+    -- The highest version of a purge that has been forgotten.
+    purges_trimmed bigint not null
+);
+insert into preheat_clock (version, purges_trimmed) values (0, 0);
+
+-- Intent: a purge is here before any cache hears of it.
+create table preheat_purges (
+    version bigint primary key,
+    -- JSON.
+    purge   text   not null,
+    -- The caches that it is yet to be applied to, with commas between them.
+    pending text   not null
+);
+create index preheat_pending_purges on preheat_purges (version) where pending <> '';
+
+-- The outbox: an event is appended after the write that it announces.
+create table preheat_events (
+    version  bigint primary key,
+    previous bigint not null,
+    -- JSON, as it is delivered.
+    event    text   not null
+);
+
+-- How far the events have been delivered to each cache and webhook.
+create table preheat_receivers (
+    name    text   primary key,
     version bigint not null
 );
-insert into preheat_clock (version) values (0);
+
+-- Who ran, paused, resumed or cancelled what.
+create table preheat_controls (
+    version bigint primary key,
+    -- JSON.
+    control text   not null
+);

@@ -4,7 +4,7 @@
 //! with what the cache does hold, and writes the difference.
 //!
 //! ```text
-//! trigger ─▶ scheduler ─▶ read rows ─▶ render entries ─▶ compare ─▶ commit ─▶ prune
+//! trigger ─▶ scheduler ─▶ read rows ─▶ render entries ─▶ compare ─▶ commit ─▶ prune ─▶ announce
 //! ```
 //!
 //! # The map
@@ -15,10 +15,10 @@
 //! |---|---|
 //! | [`cli`] | Arguments in, exit status out; one file a command |
 //! | [`daemon`] | Wiring and signals |
-//! | [`api`] | HTTP |
+//! | [`api`] | Routes, tokens and metrics |
 //! | [`scheduler`] | When jobs run |
-//! | [`engine`] | What a run does |
-//! | [`source`], [`cache`], [`state`] | The outside world |
+//! | [`engine`] | What runs and purges do, and the relay of events |
+//! | [`source`], [`cache`], [`state`], [`http`] | The outside world |
 //! | [`config`] | From TOML to a validated catalog |
 //! | [`model`] | Types and decisions, with no I/O |
 //!
@@ -32,8 +32,11 @@
 //! | cache | A Redis node or Cluster that jobs write |
 //! | entry | A key, and the value that it should have |
 //! | ledger | The keys that a job may have in its cache, and so the only ones that it removes |
-//! | lease | The right to run a job, which one process has at a time |
-//! | fence | What makes a cache refuse the writes of a run that has been overtaken |
+//! | lease | The right to write a job's keys, which one process has at a time |
+//! | session | All that a process does for a job under one lease |
+//! | fence | What makes a cache refuse a write that a later lease or a purge has overtaken |
+//! | purge | An order that some keys' values be gone, logged before it is applied |
+//! | event | What applications must drop from their own copies, with a version |
 //! | hold | A mass removal that waits for a later run to agree |
 //!
 //! The library exists for the binary and its tests. The stable interface is the command line.
@@ -44,6 +47,7 @@ pub mod cli;
 pub mod config;
 pub mod daemon;
 pub mod engine;
+pub mod http;
 pub mod model;
 pub mod scheduler;
 pub mod source;

@@ -1,10 +1,111 @@
-//! The daemon's HTTP interface.
+//! The daemon's HTTP interface. Each route is declared once, for the router and for OpenAPI.
 
-use axum::Router;
+mod auth;
+mod events;
+mod jobs;
+mod metrics;
+mod problem;
+mod purges;
+mod server;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
 use axum::routing::get;
-use tokio::net::TcpListener;
+use axum::{Json, Router, middleware};
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use utoipa::OpenApi;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
-/// Answers requests until it is dropped.
-pub async fn serve(listener: TcpListener) -> std::io::Result<()> {
-    axum::serve(listener, Router::new().route("/healthz", get(|| async { "ok\n" }))).await
+pub use auth::{Tokens, read_token};
+pub use jobs::{JobState, JobView};
+pub use metrics::Metrics;
+pub use problem::Problem;
+pub use purges::{KeyView, PurgeRequest};
+pub use server::Server;
+
+use crate::engine::{Engine, Feed, Purger, Relay};
+use crate::scheduler::Handle;
+use crate::state;
+
+/// All that the routes work with.
+pub struct Api {
+    pub engine: Arc<Engine>,
+    pub state: state::State,
+    pub scheduler: Handle,
+    pub purger: Arc<Purger>,
+    pub feed: Feed,
+    pub relay: Relay,
+    pub metrics: Metrics,
+    pub tokens: Tokens,
+    /// Ends the event streams and closes the connections.
+    pub closing: CancellationToken,
+    /// For event streams, which must never take all connections.
+    pub streams: Arc<Semaphore>,
+}
+
+impl Api {
+    pub const STREAMS: usize = 256;
+}
+
+type Shared = State<Arc<Api>>;
+
+#[derive(OpenApi)]
+#[openapi(info(title = "preheat"), security(("token" = [])))]
+struct Document;
+
+fn router(api: Arc<Api>) -> Router {
+    let guarded = OpenApiRouter::new()
+        .routes(routes!(jobs::list))
+        .routes(routes!(jobs::show))
+        .routes(routes!(jobs::runs))
+        .routes(routes!(jobs::run))
+        .routes(routes!(jobs::pause))
+        .routes(routes!(jobs::resume))
+        .routes(routes!(jobs::cancel))
+        .routes(routes!(jobs::controls))
+        .routes(routes!(purges::purge))
+        .routes(routes!(purges::list))
+        .routes(routes!(purges::explain))
+        .routes(routes!(events::stream));
+    let (router, mut document) = OpenApiRouter::with_openapi(Document::openapi())
+        .routes(routes!(healthz))
+        .routes(routes!(readyz))
+        .routes(routes!(metrics::scrape))
+        .merge(guarded)
+        .split_for_parts();
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    document.components.get_or_insert_default().add_security_scheme("token", bearer);
+    // axum marks a parameter that may hold slashes with a star, which OpenAPI does not know.
+    document.paths.paths = document
+        .paths
+        .paths
+        .into_iter()
+        .map(|(path, item)| (path.replace("{*", "{"), item))
+        .collect();
+    let document = Json(serde_json::to_value(document).unwrap_or_default());
+    router
+        .route("/openapi.json", get(move || std::future::ready(document.clone())))
+        .layer(middleware::from_fn_with_state(api.clone(), auth::admit))
+        .layer(middleware::map_response(problem::dress))
+        .with_state(api)
+}
+
+/// Whether the process is alive.
+#[utoipa::path(get, path = "/healthz", security(()), responses((status = OK, body = String)))]
+async fn healthz() -> &'static str {
+    "ok\n"
+}
+
+/// Whether the state database and every cache answer.
+#[utoipa::path(get, path = "/readyz", security(()), responses((status = OK, body = String), (status = SERVICE_UNAVAILABLE, body = Problem)))]
+async fn readyz(State(api): Shared) -> Result<&'static str, Problem> {
+    let unready =
+        |what| Problem::new(StatusCode::SERVICE_UNAVAILABLE, format!("{what} does not answer"));
+    api.state.position().await.map_err(|_| unready("the state database"))?;
+    if api.purger.caches_answer() { Ok("ok\n") } else { Err(unready("a cache")) }
 }

@@ -6,40 +6,44 @@
 use redis::{Cmd, Pipeline};
 
 use super::Cache;
-use super::fence::{Fence, Growth};
+use super::fence::{Growth, Pass, Passage};
 use super::node::{Node, command, command_over, push};
-use super::pieces::is_large;
+
 use crate::model::{Entry, RedisType, Result, Ttl};
 
-/// An entry to write, and for how long.
-#[derive(Clone, Copy)]
+/// An entry to write, and for how long. [`Cache::prepare`] makes it.
 pub struct Write<'a> {
     pub entry: Entry<'a>,
-    pub ttl: Ttl,
+    pub(super) ttl: Ttl,
+    /// The key that holds its value already, if that is a large collection.
+    pub(super) staged: Option<String>,
 }
 
 impl Cache {
     /// Writes each entry in one step, so that readers see the old value or the new (promise 1).
-    pub async fn commit(&self, fence: &Fence, kind: RedisType, writes: &[Write<'_>]) -> Result<()> {
-        let (large, small): (Vec<Write>, Vec<Write>) =
-            writes.iter().partition(|write| is_large(kind, write.entry));
-        let (small, keys) =
-            (&small, small.iter().map(|write| write.entry.key()).collect::<Vec<_>>());
-        self.scatter(&keys, |node, share| async move {
+    pub async fn commit(
+        &self,
+        pass: &Pass,
+        kind: RedisType,
+        writes: &[&Write<'_>],
+    ) -> Result<Passage> {
+        let small = &Vec::from_iter(writes.iter().copied().filter(|write| write.staged.is_none()));
+        let keys: Vec<_> = small.iter().map(|write| write.entry.key()).collect();
+        let passage = self.through(pass, Growth::Grows, &keys, |node, share, keys| {
             let writes: Vec<_> = share.iter().map(|&index| small[index]).collect();
-            let keys: Vec<_> = writes.iter().map(|write| write.entry.key()).collect();
-            let commands = match kind {
-                RedisType::String => set_strings(&node, &writes),
-                _ => replace_collections(&node, kind, &keys, &writes),
-            };
-            fence.pass(&node, Growth::Grows, &keys, commands).await?;
-            Ok(share)
-        })
-        .await?;
-        for write in large {
-            self.stage_and_swap(fence, kind, write).await?;
+            match kind {
+                RedisType::String => set_strings(node, &writes),
+                _ => replace_collections(node, kind, keys, &writes),
+            }
+        });
+        let mut passage = passage.await?;
+        // A batch ends with its first large entry. So a swap is done last, and never repeated.
+        for write in writes {
+            if let (Some(staged), Passage::Done) = (&write.staged, passage) {
+                passage = self.swap(pass, kind, write, staged).await?;
+            }
         }
-        Ok(())
+        Ok(passage)
     }
 
     /// Gives each key its TTL. Returns `false` for a key that turns out to be gone.
@@ -62,18 +66,32 @@ impl Cache {
         .await
     }
 
-    pub async fn remove(&self, fence: &Fence, keys: &[&[u8]]) -> Result<()> {
-        self.scatter(keys, |node, share| async move {
+    pub async fn remove(&self, pass: &Pass, keys: &[&[u8]]) -> Result<Passage> {
+        self.through(pass, Growth::Shrinks, keys, |node, _, keys| unlink(node, keys)).await
+    }
+
+    /// Passes through each primary's fences the `commands` for its share of `keys`.
+    async fn through(
+        &self,
+        pass: &Pass,
+        growth: Growth,
+        keys: &[&[u8]],
+        commands: impl Fn(&Node, &[usize], &[&[u8]]) -> Vec<Cmd>,
+    ) -> Result<Passage> {
+        let commands = &commands;
+        let passages = self.scatter(keys, |node, share| async move {
             let keys: Vec<_> = share.iter().map(|&index| keys[index]).collect();
-            fence.pass(&node, Growth::Shrinks, &keys, unlink(&node, &keys)).await?;
-            Ok(share)
-        })
-        .await
-        .map(drop)
+            let passage = match self.gate(&node, pass) {
+                Some(gate) => gate.run(growth, &keys, commands(&node, &share, &keys)).await?,
+                None => Passage::Behind,
+            };
+            Ok(vec![passage; share.len()])
+        });
+        Ok(passages.await?.into_iter().max().unwrap_or(Passage::Done))
     }
 }
 
-fn set_strings(node: &Node, writes: &[Write<'_>]) -> Vec<Cmd> {
+fn set_strings(node: &Node, writes: &[&Write<'_>]) -> Vec<Cmd> {
     let mut commands = Vec::new();
     for group in writes.chunk_by(|a, b| a.ttl == b.ttl) {
         let ttl = group[0].ttl;
@@ -105,7 +123,7 @@ fn replace_collections(
     node: &Node,
     kind: RedisType,
     keys: &[&[u8]],
-    writes: &[Write<'_>],
+    writes: &[&Write<'_>],
 ) -> Vec<Cmd> {
     let mut commands = if node.is_single() { unlink(node, keys) } else { Vec::new() };
     for write in writes {
@@ -144,7 +162,7 @@ pub(super) fn expire(key: &[u8], ttl: Ttl) -> Cmd {
     }
 }
 
-fn unlink(node: &Node, keys: &[&[u8]]) -> Vec<Cmd> {
+pub(super) fn unlink(node: &Node, keys: &[&[u8]]) -> Vec<Cmd> {
     let width = if node.is_single() { keys.len().max(1) } else { 1 };
     keys.chunks(width).map(|keys| command_over("UNLINK", keys.iter().copied())).collect()
 }

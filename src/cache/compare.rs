@@ -1,9 +1,11 @@
 //! What the cache holds where entries belong.
 //!
-//! No command here can return much more than the entry that it is compared with, whatever
-//! someone else has put under the key.
+//! A batch is bounded by its new values, and what is in the cache may be far larger. So no command
+//! reads more members than its entry has, and how many keys are read at once follows the replies.
 
-use redis::{Cmd, Pipeline, Value, cmd, pipe};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use redis::{Cmd, Pipeline, Value, cmd};
 
 use super::Cache;
 use super::fault::Fault;
@@ -19,23 +21,65 @@ pub enum Care {
     ValuesAndTypes,
 }
 
+/// How many keys one run reads at once. It starts low, and at most doubles.
+pub struct Pace(AtomicUsize);
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self(AtomicUsize::new(2))
+    }
+}
+
+impl Pace {
+    fn learn(&self, entries: &[Entry<'_>], found: &[Found]) {
+        let size = |(entry, found): (&Entry<'_>, &Found)| match found {
+            Found::Same => entry.size(),
+            Found::Other(parts) => parts.iter().map(Vec::len).sum(),
+            Found::Nothing | Found::OtherType => 0,
+        };
+        let bytes: usize = entries.iter().zip(found).map(size).sum();
+        let fitting = 2 * Entries::MAX_BYTES * entries.len() / bytes.max(1);
+        let most = (2 * self.0.load(Ordering::Relaxed)).min(Entries::MAX_KEYS);
+        self.0.store(fitting.clamp(1, most), Ordering::Relaxed);
+    }
+}
+
 impl Cache {
     pub async fn compare(
         &self,
         kind: RedisType,
         entries: &Entries,
         care: Care,
+        pace: &Pace,
     ) -> Result<Vec<Found>> {
         let keys: Vec<_> = entries.iter().map(|entry| entry.key()).collect();
         self.scatter(&keys, |node, share| async move {
             let entries: Vec<_> = share.into_iter().map(|index| entries.get(index)).collect();
-            if kind == RedisType::String
-                && node.is_single()
-                && let Some(found) = all_at_once(&node, &entries, care).await?
-            {
-                return Ok(found);
+            if care == Care::ValuesAndTypes && node.is_single() {
+                // A first run mostly finds nothing, and that is quickly asked.
+                let existing: usize =
+                    node.ask_one(command_over("EXISTS", entries.iter().map(Entry::key))).await?;
+                if existing == 0 {
+                    return Ok(vec![Found::Nothing; entries.len()]);
+                }
             }
-            one_by_one(&node, kind, &entries).await
+            let mut all = Vec::with_capacity(entries.len());
+            while all.len() < entries.len() {
+                let some = &entries
+                    [all.len()..entries.len().min(all.len() + pace.0.load(Ordering::Relaxed))];
+                let found = match kind {
+                    RedisType::String if care == Care::Values && node.is_single() => {
+                        all_at_once(&node, some).await?
+                    }
+                    _ => one_by_one(&node, kind, some).await?,
+                };
+                if found.len() != some.len() {
+                    return Err(Fault::garbled());
+                }
+                pace.learn(some, &found);
+                all.extend(found);
+            }
+            Ok(all)
         })
         .await
     }
@@ -53,33 +97,15 @@ impl Cache {
     }
 }
 
-/// Compares strings by one `MGET`. That cannot say which key has another type, hence the `None`.
-async fn all_at_once(
-    node: &Node,
-    entries: &[Entry<'_>],
-    care: Care,
-) -> Result<Option<Vec<Found>>, Fault> {
-    let mut commands = pipe();
-    commands.add_command(command_over("MGET", entries.iter().map(Entry::key)));
-    if care == Care::ValuesAndTypes {
-        commands.add_command(command_over("EXISTS", entries.iter().map(Entry::key)));
-    }
-    let mut replies = node.ask(&commands).await?.into_iter();
-    let values = match replies.next().unwrap_or_default() {
-        Value::Array(values) => values,
-        other => return node.check(&other).and(Err(Fault::garbled())),
-    };
-    if let Some(existing) = replies.next()
-        && node.parse::<usize>(existing)?
-            > values.iter().filter(|value| **value != Value::Nil).count()
-    {
-        return Ok(None);
-    }
-    let found = entries
+/// Compares strings by one `MGET`, to which a value of another type is nothing.
+async fn all_at_once(node: &Node, entries: &[Entry<'_>]) -> Result<Vec<Found>, Fault> {
+    let read = command_over("MGET", entries.iter().map(Entry::key));
+    let Value::Array(values) = node.ask_one(read).await? else { return Err(Fault::garbled()) };
+    entries
         .iter()
         .zip(values)
-        .map(|(entry, value)| judge(node, RedisType::String, *entry, value));
-    found.collect::<Result<_, _>>().map(Some)
+        .map(|(entry, value)| judge(node, RedisType::String, *entry, value))
+        .collect()
 }
 
 async fn one_by_one(

@@ -65,6 +65,14 @@ impl Fault {
             Self::Final(
                 permanent().help("check the cache's `url`; it needs Redis 6.2 or later, or Valkey"),
             )
+        } else if matches!(code, "ASK" | "MOVED" | "TRYAGAIN")
+            || says(&["non local key", "non-local key"])
+        {
+            Self::Link(
+                passing().help(
+                    "a slot is moving; let the resharding end, or see `redis-cli --cluster fix`",
+                ),
+            )
         } else if says(&["READONLY"]) {
             Self::Link(passing().help("point the cache's `url` at the primary"))
         } else {

@@ -1,23 +1,58 @@
-//! The fence: how a cache refuses writes from a run that is no longer the job's writer.
+//! The fences: how a cache refuses a write that has been overtaken (promise 3).
 //!
 //! Closing a connection is no such guard. A batch that timed out, or that a frozen process had
-//! ready, can land at any later time. So each run puts a random epoch on every primary, and each
-//! of its batches takes effect only if that epoch is still there.
+//! ready, can land at any later time. So each primary holds two sorted sets, and a batch takes
+//! effect only if both let it pass.
+//!
+//! - A job's fence holds the random epoch of the lease that may write the job's keys.
+//! - The purge fence holds the latest purged keys, scored by version, and a random epoch whose
+//!   score is a floor: below it, keys have been forgotten. A writer reads that epoch, *then* the
+//!   purge log up to some version, and leaves out what the log names. Its batch is refused if the
+//!   epoch is gone, the floor is above its version, or it has a key that was purged since.
 
-use redis::{Arg, Cmd, Value, cmd, pipe};
+use std::collections::HashMap;
+
+use redis::{Arg, Cmd, Pipeline, Value, cmd, pipe};
 
 use super::Cache;
 use super::fault::Fault;
-use super::node::{Node, command, push};
+use super::node::{Node, NodeId, command, push};
 use crate::model::{Error, Result};
 
 const RAISE: &str = include_str!("raise.lua");
+const EPOCH: &str = include_str!("epoch.lua");
 const COMMIT: &str = concat!(include_str!("fence.lua"), include_str!("commit.lua"));
 
-/// One run's right to write a job's keys.
+/// Up to this, a script's one round trip costs less than a transaction's two.
+const FEW_WORDS: usize = 48;
+
+/// One lease's right to write a job's keys.
+#[derive(Clone)]
 pub struct Fence {
     key: String,
-    pub(super) epoch: String,
+    epoch: String,
+}
+
+/// The purge fence's epoch on each primary, as read over the present connections. After a
+/// reconnect the server may be another, with an older fence, so they count no longer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Epochs(HashMap<NodeId, String>);
+
+/// All that a batch has to show.
+#[derive(Clone)]
+pub struct Pass {
+    pub fence: Fence,
+    pub epochs: Epochs,
+    /// The writer has left out what every purge up to this version covers.
+    pub version: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[must_use]
+pub enum Passage {
+    Done,
+    /// Some of the batch was refused. Read the epochs and the log again, and repeat it.
+    Behind,
 }
 
 /// What a batch does to the server's memory.
@@ -29,107 +64,195 @@ pub(super) enum Growth {
 }
 
 impl Cache {
-    /// Shuts out every earlier run of `job`. The caller must confirm its lease *after* this, or
-    /// it could be shutting out a later run.
+    /// Shuts out every earlier lease of `job`. The caller must confirm its lease *after* this, or
+    /// it could be shutting out a later one.
     pub async fn raise_fence(&self, job: &str) -> Result<Fence> {
-        let fence = &Fence {
-            key: format!("{}:fence:{job}", self.namespace),
-            epoch: format!("{:032x}", fastrand::u128(..)),
-        };
+        let fence = &Fence { key: self.job_fence(job), epoch: random_epoch() };
         self.retrying(|topology| async move { topology.confirm().await }).await?;
         self.everywhere(|node| async move {
             let raise =
-                cmd("EVAL").arg(RAISE).arg(1).arg(fence.key(&node)).arg(&fence.epoch).take();
+                cmd("EVAL").arg(RAISE).arg(1).arg(node.local(&fence.key)).arg(&fence.epoch).take();
             node.ask_one::<()>(raise).await
         })
         .await?;
-        Ok(Fence { key: fence.key.clone(), epoch: fence.epoch.clone() })
+        Ok(fence.clone())
+    }
+
+    /// Removes the fence of a job that is no more.
+    pub async fn remove_fence(&self, job: &str) -> Result<()> {
+        self.unlink_everywhere(&self.job_fence(job)).await
+    }
+
+    /// The caller must read the purge log *after* this.
+    pub async fn epochs(&self) -> Result<Epochs> {
+        let epochs = self.everywhere(|node| async move {
+            // No purged key starts with the namespace.
+            let fresh = format!("{}:{}", self.namespace, random_epoch());
+            let read = cmd("EVAL").arg(EPOCH).arg(1).arg(self.purge_fence(&node)).arg(fresh).take();
+            Ok((node.id, node.ask_one(read).await?))
+        });
+        Ok(Epochs(epochs.await?.into_iter().collect()))
+    }
+
+    /// Has every writer read the purge log again before it writes. That is always safe.
+    pub async fn drop_purge_fence(&self) -> Result<()> {
+        self.unlink_everywhere(&format!("{}:purges", self.namespace)).await
+    }
+
+    pub(super) fn purge_fence(&self, node: &Node) -> String {
+        node.local(&format!("{}:purges", self.namespace))
+    }
+
+    fn job_fence(&self, job: &str) -> String {
+        format!("{}:fence:{job}", self.namespace)
+    }
+
+    async fn unlink_everywhere(&self, key: &str) -> Result<()> {
+        self.everywhere(|node| async move {
+            node.ask_one::<()>(cmd("UNLINK").arg(node.local(key)).take()).await
+        })
+        .await
+        .map(drop)
+    }
+
+    /// `None` if `pass` is from before the present connections to `node`.
+    pub(super) fn gate<'a>(&self, node: &'a Node, pass: &'a Pass) -> Option<Gate<'a>> {
+        Some(Gate {
+            node,
+            pass,
+            keys: [node.local(&pass.fence.key), self.purge_fence(node)],
+            purge_epoch: pass.epochs.0.get(&node.id)?,
+        })
     }
 }
 
-impl Fence {
-    pub(super) fn key(&self, node: &Node) -> String {
-        node.tag.as_ref().map_or_else(|| self.key.clone(), |tag| format!("{}:{tag}", self.key))
-    }
+/// A pass at one primary.
+pub(super) struct Gate<'a> {
+    node: &'a Node,
+    pass: &'a Pass,
+    /// The job's fence and the purge fence.
+    keys: [String; 2],
+    purge_epoch: &'a str,
+}
 
-    /// Runs `commands`, which touch `keys`, as one step, if the fence stands.
-    pub(super) async fn pass(
+impl Gate<'_> {
+    /// Runs `commands`, which touch `keys`, as one step, if the fences let them.
+    pub async fn run(
         &self,
-        node: &Node,
         growth: Growth,
         keys: &[&[u8]],
         commands: Vec<Cmd>,
-    ) -> Result<(), Fault> {
-        if commands.is_empty() {
-            return Ok(());
-        }
+    ) -> Result<Passage, Fault> {
+        let commands_size: usize = commands.iter().map(|command| command.args_iter().len()).sum();
         let mut transaction = pipe();
         transaction.cmd("MULTI");
         commands.into_iter().for_each(|command| _ = transaction.add_command(command));
         transaction.cmd("EXEC");
-        if node.is_single() {
-            match self.by_transaction(node, &transaction).await {
-                Ok(true) => return Ok(()),
-                Ok(false) => {}
+        if self.node.is_single() && commands_size > FEW_WORDS {
+            match self.by_transaction(keys, &transaction).await {
+                Ok(Some(passage)) => return Ok(passage),
+                Ok(None) => {}
                 Err(Fault::Busy(_)) if growth == Growth::Shrinks => {}
                 Err(fault) => return Err(fault),
             }
         }
-        let commands: Vec<_> = transaction.cmd_iter().skip(1).take(transaction.len() - 2).collect();
-        self.by_script(node, growth, keys, &commands).await
+        let commands = || transaction.cmd_iter().skip(1).take(transaction.len() - 2);
+        let size = commands()
+            .flat_map(words)
+            .fold((0, 0), |(count, bytes), word| (count + 2, bytes + word.len() + 2));
+        let mut script = self.script(COMMIT, keys, size);
+        script.arg(growth == Growth::Grows);
+        for command in commands() {
+            script.arg(command.args_iter().len());
+            words(command).for_each(|word| push(&mut script, word));
+        }
+        self.verdict(script).await
     }
 
-    /// The cheap way, which a Cluster does not allow. Returns `false` if the fence was touched
-    /// in the moment between the look and the commit.
+    /// The cheap way, which a Cluster does not allow: look as `fence.lua` does, then commit. It is
+    /// `None` if a fence was touched in between.
     async fn by_transaction(
         &self,
-        node: &Node,
-        transaction: &redis::Pipeline,
-    ) -> Result<bool, Fault> {
+        keys: &[&[u8]],
+        transaction: &Pipeline,
+    ) -> Result<Option<Passage>, Fault> {
+        let (node, [job_fence, purge_fence]) = (self.node, &self.keys);
         let mut link = node.link().await?;
         let mut look = pipe();
-        look.cmd("WATCH").arg(&self.key).cmd("ZSCORE").arg(&self.key).arg(&self.epoch);
-        let replies = link.ask(&look).await?;
-        replies.iter().try_for_each(|reply| node.check(reply))?;
-        if replies.last() == Some(&Value::Nil) {
-            return Err(fallen(node));
+        look.cmd("WATCH").arg(&self.keys);
+        look.cmd("ZSCORE").arg(job_fence).arg(&self.pass.fence.epoch);
+        look.cmd("ZSCORE").arg(purge_fence).arg(self.purge_epoch);
+        look.cmd("ZRANGEBYSCORE")
+            .arg(purge_fence)
+            .arg(format!("({}", self.pass.version))
+            .arg("+inf");
+        let ((), standing, floor, recent): ((), Option<()>, Option<f64>, Vec<Vec<u8>>) =
+            node.parse(Value::Array(link.ask(&look).await?))?;
+        if standing.is_none() {
+            drop(link);
+            return Err(self.fallen().await);
+        }
+        let purged: hashbrown::HashSet<_> = recent.iter().map(Vec::as_slice).collect();
+        if floor.is_none_or(|floor| floor > self.pass.version as f64)
+            || keys.iter().any(|key| purged.contains(key))
+        {
+            link.ask(pipe().cmd("UNWATCH")).await?;
+            link.release();
+            return Ok(Some(Passage::Behind));
         }
         let replies = link.ask(transaction).await?;
         replies.iter().try_for_each(|reply| node.check(reply))?;
         link.release();
-        Ok(replies.last() != Some(&Value::Nil))
+        Ok((replies.last() != Some(&Value::Nil)).then_some(Passage::Done))
     }
 
-    async fn by_script(
-        &self,
-        node: &Node,
-        growth: Growth,
-        keys: &[&[u8]],
-        commands: &[&Cmd],
-    ) -> Result<(), Fault> {
-        let words = || commands.iter().flat_map(|command| words(command));
-        let mut script =
-            command("EVAL", words().count() + commands.len(), words().map(<[u8]>::len).sum());
+    /// A call of a script that opens with `fence.lua`, with room for more words and bytes.
+    pub fn script(&self, lua: &str, keys: &[&[u8]], (words, bytes): (usize, usize)) -> Cmd {
         // A Cluster refuses declared keys of several slots, yet lets a script touch them.
-        let declared = if node.is_single() { keys } else { &[] };
-        script.arg(COMMIT).arg(1 + declared.len()).arg(self.key(node));
+        let declared = if self.node.is_single() { keys } else { &[] };
+        let declared_bytes: usize = declared.iter().map(|key| key.len()).sum();
+        let mut script =
+            command("EVAL", words + declared.len() + 8, bytes + declared_bytes + lua.len() + 512);
+        script.arg(lua).arg(2 + declared.len()).arg(&self.keys);
         declared.iter().for_each(|key| push(&mut script, key));
-        script.arg(&self.epoch).arg(growth == Growth::Grows);
-        for command in commands {
-            script.arg(command.args_iter().len());
-            self::words(command).for_each(|word| push(&mut script, word));
+        script.arg(&self.pass.fence.epoch).arg(self.purge_epoch).arg(self.pass.version);
+        script
+    }
+
+    pub async fn verdict(&self, script: Cmd) -> Result<Passage, Fault> {
+        match self.node.ask_one::<String>(script).await?.as_str() {
+            "done" => Ok(Passage::Done),
+            "behind" => Ok(Passage::Behind),
+            "evicted" => {
+                let message = format!(
+                    "{} evicted a large collection while it was being built",
+                    self.node.address
+                );
+                let help = "raise `maxmemory`: the old and the new value have to fit together";
+                Err(Fault::Final(Error::passing(message).help(help)))
+            }
+            _ => Err(self.fallen().await),
         }
-        node.ask_one::<Option<()>>(script).await?.ok_or_else(|| fallen(node))
+    }
+
+    async fn fallen(&self) -> Fault {
+        let (address, stats) = (&self.node.address, super::survey::info(self.node, "stats").await);
+        let evicted = stats.ok().flatten().and_then(|mut stats| stats.remove("evicted_keys"));
+        Fault::Final(match evicted.filter(|count| count != "0") {
+            Some(count) => Error::passing(format!(
+                "{address} lost this run's fence, most likely because it is out of memory: it has evicted {count} keys"
+            ))
+            .help("raise `maxmemory`; `preheat plan` shows how much the jobs need"),
+            None => Error::passing(format!(
+                "{address} lost this run's fence: it was flushed or restarted, or another process took the job over"
+            ))
+            .help("run the job again; the daemon does so by itself"),
+        })
     }
 }
 
-pub(super) fn fallen(node: &Node) -> Fault {
-    let message = format!(
-        "{} lost this run's fence: it was flushed, restarted or is evicting new keys, \
-         or another process took the job over",
-        node.address
-    );
-    Fault::Final(Error::passing(message).help("run the job again; the daemon does so by itself"))
+fn random_epoch() -> String {
+    format!("{:032x}", fastrand::u128(..))
 }
 
 fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {

@@ -10,6 +10,8 @@ mod fault;
 mod fence;
 mod node;
 mod pieces;
+mod publish;
+mod purge;
 mod slot;
 mod staged;
 mod survey;
@@ -19,11 +21,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, try_join_all};
+use futures_util::future::{BoxFuture, Shared, join_all, try_join_all};
 
 pub use commit::Write;
-pub use compare::Care;
-pub use fence::Fence;
+pub use compare::{Care, Pace};
+pub use fence::{Epochs, Fence, Pass, Passage};
+pub use node::NodeId;
+pub use purge::{Mark, Stroke};
 pub use survey::{Memory, Survey};
 
 use crate::config::CacheConfig;
@@ -98,7 +102,8 @@ impl Cache {
     where
         F: Future<Output = Result<T, Fault>>,
     {
-        self.retrying(|topology| try_join_all(topology.nodes().iter().cloned().map(&work))).await
+        self.retrying(|topology| all_of(topology.nodes().iter().cloned().map(&work).collect()))
+            .await
     }
 
     /// Gives each primary the indices of its own `keys`. `work` has one answer for each index, and
@@ -140,4 +145,9 @@ impl Cache {
         let mut current = self.discovery.lock().unwrap_or_else(PoisonError::into_inner);
         current.take_if(|current| current.ptr_eq(discovery));
     }
+}
+
+/// Waits for every one of `attempts`, so that a primary that is away keeps no other from its part.
+async fn all_of<T>(attempts: Vec<impl Future<Output = Result<T, Fault>>>) -> Result<Vec<T>, Fault> {
+    join_all(attempts).await.into_iter().collect()
 }

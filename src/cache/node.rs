@@ -14,7 +14,12 @@ const CONNECTIONS: usize = 4;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Tells a primary as it is connected now from the same address after a reconnect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct NodeId(u64);
+
 pub(super) struct Node {
+    pub id: NodeId,
     pub address: String,
     /// On a Cluster, a hash tag that this node owns, for keys that must be on it.
     pub tag: Option<String>,
@@ -27,6 +32,7 @@ pub(super) struct Node {
 impl Node {
     pub fn new(client: Client) -> Self {
         Self {
+            id: NodeId(fastrand::u64(..)),
             address: client.get_connection_info().addr().to_string(),
             tag: None,
             has_msetex: false,
@@ -39,6 +45,11 @@ impl Node {
     /// Whether one command may name any keys. On a Cluster they would have to share a slot.
     pub fn is_single(&self) -> bool {
         self.tag.is_none()
+    }
+
+    /// The name of this primary's own copy of one of preheat's keys.
+    pub fn local(&self, key: &str) -> String {
+        self.tag.as_ref().map_or_else(|| key.to_owned(), |tag| format!("{key}:{tag}"))
     }
 
     pub fn database(&self) -> i64 {

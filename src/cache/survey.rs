@@ -1,25 +1,36 @@
 //! What can be learned of a cache as a whole, cheaply.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use redis::cmd;
+use hashbrown::HashSet;
+use redis::{Value, cmd};
 use serde::Serialize;
 
 use super::Cache;
 use super::fault::Fault;
 use super::node::Node;
-use crate::model::Result;
+use crate::model::{Entries, Result, Ttl};
 
 /// How many keys one `SCAN` may look at: well under a millisecond's worth.
 const GLANCE: usize = 500;
 
-/// What a run need not ask key by key. Where in doubt, both are `true`.
-#[derive(Clone, Copy, Debug)]
+/// What a run need not ask key by key.
+#[derive(Debug)]
 pub struct Survey {
-    /// Whether any key starts with the job's prefix. If none does, there is nothing to compare.
-    pub occupied: bool,
-    /// Whether any key has a TTL. If none does, no key that should never expire has one.
+    /// All keys that start with the job's prefix, if one glance showed them.
+    keys: Option<HashSet<Vec<u8>>>,
+    /// Whether any key may have a TTL. If none does, no key that should never expire has one.
     pub expiring: bool,
+}
+
+impl Survey {
+    pub const UNKNOWN: Self = Self { keys: None, expiring: true };
+
+    /// If not, there is nothing to compare `entries` with.
+    pub fn may_hold_any(&self, entries: &Entries) -> bool {
+        self.keys.as_ref().is_none_or(|keys| entries.iter().any(|entry| keys.contains(entry.key())))
+    }
 }
 
 /// Summed over the primaries.
@@ -46,13 +57,14 @@ impl Cache {
                 all.get(&format!("db{}", node.database()))
                     .is_some_and(|line| !line.contains("expires=0,"))
             });
-            Ok(Survey { occupied: seen != Some((0, Vec::new())), expiring })
+            Ok((seen.filter(|(cursor, _)| *cursor == 0).map(|(_, keys)| keys), expiring))
         });
-        let nodes = nodes.await?;
-        Ok(Survey {
-            occupied: nodes.iter().any(|node| node.occupied),
-            expiring: nodes.iter().any(|node| node.expiring),
-        })
+        let (keys, expiring): (Vec<_>, Vec<_>) = nodes.await?.into_iter().unzip();
+        let keys = keys
+            .into_iter()
+            .collect::<Option<Vec<_>>>()
+            .map(|keys| keys.into_iter().flatten().collect());
+        Ok(Survey { keys, expiring: expiring.contains(&true) })
     }
 
     /// `None` if the user may not ask.
@@ -65,6 +77,35 @@ impl Cache {
         Ok(sum("used_memory", |_| true).map(|used_memory| Memory { used_memory, maxmemory }))
     }
 
+    /// The TTL of `key`, or `None` if there is no such key.
+    pub async fn ttl(&self, key: &[u8]) -> Result<Option<Ttl>> {
+        let ask = |node: Arc<Node>, _| async move {
+            Ok(vec![node.ask_one::<i64>(cmd("PTTL").arg(key).take()).await?])
+        };
+        Ok(match self.scatter(&[key], ask).await?[0] {
+            -1 => Some(Ttl::Never),
+            millis => u64::try_from(millis).ok().map(Ttl::Millis),
+        })
+    }
+
+    /// Fails if `key` may not be written, or its primary takes no writes. It changes nothing.
+    pub async fn probe_write(&self, key: &[u8]) -> Result<()> {
+        // It would insert before a member that no list has.
+        let absent = &format!("{:032x}", fastrand::u128(..));
+        self.scatter(&[key], |node, share| async move {
+            match node
+                .ask(redis::pipe().cmd("LINSERT").arg(key).arg("BEFORE").arg(absent).arg(""))
+                .await?
+                .pop()
+            {
+                Some(Value::ServerError(error)) if error.code() == "WRONGTYPE" => Ok(share),
+                reply => node.check(&reply.unwrap_or_default()).map(|()| share),
+            }
+        })
+        .await
+        .map(drop)
+    }
+
     /// Connects to every primary, and returns how many there are.
     pub async fn probe(&self) -> Result<usize> {
         let nodes = self.everywhere(|node| async move { node.ask_one::<()>(cmd("PING")).await });
@@ -72,14 +113,17 @@ impl Cache {
     }
 }
 
-async fn info(node: &Node, section: &str) -> Result<Option<HashMap<String, String>>, Fault> {
+pub(super) async fn info(
+    node: &Node,
+    section: &str,
+) -> Result<Option<HashMap<String, String>>, Fault> {
     let text: Option<String> = node.ask_if_allowed(cmd("INFO").arg(section).take()).await?;
     let field = |line: &str| line.split_once(':').map(|(name, value)| (name.into(), value.into()));
     Ok(text.map(|text| text.lines().filter_map(field).collect()))
 }
 
 /// The pattern for keys that start with exactly `prefix`.
-fn glob_of(prefix: &str) -> String {
+pub(super) fn glob_of(prefix: &str) -> String {
     let mut glob = String::new();
     for letter in prefix.chars() {
         glob.extend("*?[]\\".contains(letter).then_some('\\'));

@@ -94,17 +94,17 @@ impl Seeds {
         }
         let mut settings =
             info.redis_settings().clone().set_protocol(redis::ProtocolVersion::RESP2);
-        if let Some(username) = &self.server.username {
+        if let Some(username) = &self.server.login.username {
             settings = settings.set_username(username);
         }
-        if let Some(password) = &self.server.password {
+        if let Some(password) = &self.server.login.password {
             settings = settings.set_password(password.expose_secret());
         }
         let info = info
             .set_addr(address)
             .set_redis_settings(settings.set_skip_set_lib_name())
             .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        match &self.server.ca_file {
+        match &self.server.login.ca_file {
             None => Client::open(info),
             Some(path) => {
                 let root_cert = Some(std::fs::read(path)?);

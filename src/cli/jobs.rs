@@ -20,7 +20,16 @@ use crate::state::{Claim, State};
 
 /// The jobs that match any of `patterns`, or all of them if there is none.
 pub(super) fn choose(catalog: &Catalog, patterns: &[String]) -> Result<Vec<Arc<Job>>, Stop> {
-    let names = || catalog.jobs.iter().map(|job| job.name.as_str());
+    matching(catalog.jobs.clone(), |job| &job.name, patterns)
+}
+
+/// As [`choose`], for whatever stands for the jobs.
+pub(super) fn matching<T>(
+    mut jobs: Vec<T>,
+    name: fn(&T) -> &str,
+    patterns: &[String],
+) -> Result<Vec<T>, Stop> {
+    let names = || jobs.iter().map(name);
     let mut globs = Vec::new();
     for pattern in patterns {
         let glob = Glob::new(pattern)
@@ -36,9 +45,8 @@ pub(super) fn choose(catalog: &Catalog, patterns: &[String]) -> Result<Vec<Arc<J
         }
         globs.push(glob);
     }
-    let chosen =
-        |job: &&Arc<Job>| globs.is_empty() || globs.iter().any(|glob| glob.is_match(&job.name));
-    Ok(catalog.jobs.iter().filter(chosen).cloned().collect())
+    jobs.retain(|job| globs.is_empty() || globs.iter().any(|glob| glob.is_match(name(job))));
+    Ok(jobs)
 }
 
 pub(super) struct Foreground<'a> {

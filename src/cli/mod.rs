@@ -1,11 +1,16 @@
 //! The command line.
 
 mod check;
+mod client;
+mod control;
 mod demo;
+mod events;
 mod jobs;
 mod output;
 mod plan;
+mod purge;
 mod run;
+mod status;
 mod warm;
 
 use std::path::PathBuf;
@@ -14,7 +19,7 @@ use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 
-use crate::config::{self, Catalog};
+use crate::config::{self, Catalog, Problem};
 use crate::engine::Engine;
 use crate::model::Error;
 use output::Output;
@@ -23,7 +28,7 @@ use output::Output;
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 done, 1 failed or held, 2 bad arguments, 78 bad configuration."
+    after_help = "Exit status: 0 done, 1 failed, held or pending, 2 bad arguments, 78 bad configuration."
 )]
 struct Arguments {
     /// The main configuration file [default: ./preheat.toml, else /etc/preheat/preheat.toml]
@@ -48,6 +53,24 @@ enum Command {
     Check(check::Arguments),
     /// Run the daemon on a sample shop and a private Redis
     Demo,
+    /// Show the daemon's jobs
+    Status(status::Arguments),
+    /// Show a job's last runs
+    Runs { job: String },
+    /// Show a key's job, TTL, last purge and next refresh, and whether it matches the source
+    Explain { key: String },
+    /// Follow the invalidation events
+    Events(events::Arguments),
+    /// Have the daemon run jobs now
+    Trigger(control::Trigger),
+    /// Cancel the daemon's run of a job
+    Cancel { job: String },
+    /// Keep the daemon from running jobs, also after a restart
+    Pause(control::Pause),
+    /// End a pause
+    Resume(control::Choice),
+    /// Remove keys for good, and have their jobs read them again
+    Purge(purge::Arguments),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,24 +104,27 @@ struct Context {
 impl Context {
     /// Loads the configuration, and shows whatever is wrong with it.
     fn engine(&self) -> Result<Arc<Engine>, Stop> {
-        let path = config::locate(self.config.clone())
-            .map_err(|error| Stop::With(Exit::BadConfiguration, error))?;
-        match Catalog::load(&path, chrono::Utc::now()) {
-            Ok(catalog) => {
-                self.output.warnings(&catalog.warnings);
-                Ok(Engine::new(catalog))
-            }
-            Err(problems) => {
-                self.output.problems(&problems);
-                Err(Stop::Shown(Exit::BadConfiguration))
-            }
-        }
+        let catalog = Catalog::load(&self.path()?, chrono::Utc::now())
+            .map_err(|problems| self.refuse(&problems))?;
+        self.output.warnings(&catalog.warnings);
+        Ok(Engine::new(catalog))
+    }
+
+    /// The main configuration file.
+    fn path(&self) -> Result<PathBuf, Stop> {
+        config::locate(self.config.clone())
+            .map_err(|error| Stop::With(Exit::BadConfiguration, error))
+    }
+
+    fn refuse(&self, problems: &[Problem]) -> Stop {
+        self.output.problems(problems);
+        Stop::Shown(Exit::BadConfiguration)
     }
 }
 
 pub fn main() -> ExitCode {
     let Arguments { config, json, command } = Arguments::parse();
-    // sqlx and redis both take the process's provider. It fails only if there is one already.
+    // sqlx, redis and reqwest all take the process's provider. It fails only if there is one already.
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let context = Context { config, output: Output::start(json) };
     let outcome = match tokio::runtime::Runtime::new() {
@@ -126,5 +152,17 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit, Stop> {
         Command::Plan(arguments) => plan::run(context, arguments).await,
         Command::Check(arguments) => check::run(context, arguments).await,
         Command::Demo => demo::run(context).await,
+        Command::Status(arguments) => status::status(context, arguments).await,
+        Command::Runs { job } => status::runs(context, job).await,
+        Command::Explain { key } => status::explain(context, key).await,
+        Command::Events(arguments) => events::run(context, arguments).await,
+        Command::Trigger(arguments) => control::trigger(context, arguments).await,
+        Command::Cancel { job } => {
+            control::each(context, control::Choice { jobs: vec![job], source: None }, "cancel", &[])
+                .await
+        }
+        Command::Pause(arguments) => control::pause(context, arguments).await,
+        Command::Resume(choice) => control::each(context, choice, "resume", &[]).await,
+        Command::Purge(arguments) => purge::run(context, arguments).await,
     }
 }

@@ -9,6 +9,7 @@ use std::io::{IsTerminal, Write};
 use anstyle::{AnsiColor, Style};
 use indicatif::HumanCount;
 use serde::Serialize;
+use tabwriter::TabWriter;
 use tracing_subscriber::EnvFilter;
 
 use crate::config::{Level, Problem};
@@ -49,13 +50,33 @@ impl Output {
         !self.json && std::io::stderr().is_terminal()
     }
 
-    /// Prints `value` as JSON, or else `text`.
-    pub fn result(self, value: &impl Serialize, text: impl FnOnce() -> String) {
-        if self.json {
-            _ = writeln!(std::io::stdout(), "{}", serde_json::to_string(value).unwrap_or_default());
-        } else {
-            _ = writeln!(anstream::stdout(), "{}", text());
+    /// Prints `value` as JSON, or else `text`. Returns whether anyone is still reading.
+    pub fn result(self, value: &impl Serialize, text: impl FnOnce() -> String) -> bool {
+        match self.json {
+            true => {
+                writeln!(std::io::stdout(), "{}", serde_json::to_string(value).unwrap_or_default())
+            }
+            false => writeln!(anstream::stdout(), "{}", text()),
         }
+        .is_ok()
+    }
+
+    /// Prints each of `rows` as JSON, or else all as a table.
+    pub fn table<T: Serialize, const N: usize>(
+        self,
+        rows: &[T],
+        heads: [&str; N],
+        cells: impl Fn(&T) -> [String; N],
+    ) {
+        if self.json {
+            return rows.iter().for_each(|row| _ = self.result(row, String::new));
+        }
+        let mut table = TabWriter::new(std::io::stdout());
+        _ = writeln!(table, "{}", heads.join("\t"));
+        rows.iter().for_each(|row| {
+            _ = writeln!(table, "{}", cells(row).map(|cell| printable(&cell)).join("\t"))
+        });
+        _ = table.flush();
     }
 
     /// Says something that is no result.
@@ -133,9 +154,13 @@ pub(super) fn summary(report: &Report) -> String {
         (counts.unchanged, "unchanged"),
         (counts.removed, removed),
     ];
-    let if_any = [(counts.held, "held"), (counts.skipped, "rows skipped")]
-        .into_iter()
-        .filter(|(count, _)| *count > 0);
+    let if_any = [
+        (counts.held, "held"),
+        (counts.purged, "purged meanwhile"),
+        (counts.skipped, "rows skipped"),
+    ]
+    .into_iter()
+    .filter(|(count, _)| *count > 0);
     let counts: Vec<_> = always
         .into_iter()
         .chain(if_any)

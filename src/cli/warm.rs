@@ -1,12 +1,14 @@
 //! `preheat warm`
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
 
 use super::jobs::{Foreground, choose};
 use super::{Context, Exit, Stop};
-use crate::engine::Request;
+use crate::engine::{Engine, Relay, Request};
 use crate::model::{Error, Job, Report, Status, Trigger};
 use crate::state::State;
 
@@ -58,6 +60,17 @@ pub(super) async fn run(
         report.status == Status::Ok
     });
     let exit = exit.await;
+    let caches = jobs.iter().map(|job| job.cache.clone()).collect::<BTreeSet<_>>();
+    announce(&engine, &state, caches.into_iter().collect()).await;
     state.close().await;
     exit
+}
+
+/// Delivers the events that `caches` lack, so that applications hear of them without a daemon.
+pub(super) async fn announce(engine: &Arc<Engine>, state: &State, caches: Vec<String>) {
+    let announcing =
+        async { Relay::to_caches(engine.clone(), state.clone(), caches).await?.flush().await };
+    if let Err(error) = announcing.await {
+        tracing::warn!(%error, "events are kept for a later run or the daemon to deliver");
+    }
 }

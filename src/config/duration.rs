@@ -12,12 +12,17 @@ const LONGEST: Duration = Duration::from_secs(100 * 31_557_600);
 
 /// Any duration, zero included.
 pub(super) fn any(value: &Value) -> Result<Duration> {
-    let text = match value {
-        Value::String(text) => text.trim(),
+    parse(match value {
+        Value::String(text) => text,
         Value::Integer(number) => number.as_str(),
         Value::Float(number) => number.as_str(),
         _ => "",
-    };
+    })
+}
+
+/// Its errors are worded to follow a setting's name.
+pub fn parse(text: &str) -> Result<Duration> {
+    let text = text.trim();
     if text != "0" && text.parse::<f64>().is_ok_and(|number| number.is_finite() && number > 0.0) {
         return Err(Error::permanent("needs a unit")
             .help(format!("write \"{text}s\" for seconds, or \"{text}m\" for minutes")));

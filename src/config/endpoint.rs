@@ -24,7 +24,23 @@ impl Address {
         &self.0
     }
 
-    fn parse(text: &str, folder: &Path) -> Result<Self> {
+    /// Tells one server's database from another's, and holds no secret.
+    pub fn identity(&self) -> String {
+        let default_port =
+            if self.0.scheme().starts_with("redis") || self.0.scheme().starts_with("valkey") {
+                6379
+            } else {
+                0
+            };
+        let database = self.0.path().trim_start_matches('/').trim_start_matches('0');
+        format!(
+            "{}:{}/{database}",
+            self.0.host_str().unwrap_or_default(),
+            self.0.port().unwrap_or(default_port)
+        )
+    }
+
+    pub(super) fn parse(text: &str, folder: &Path) -> Result<Self> {
         let help = "write scheme://user:password@host:port/database; \
                     a password with / ? or # goes in ${VARIABLE} or in `password`";
         let invalid =
@@ -59,28 +75,28 @@ impl fmt::Debug for Address {
     }
 }
 
-/// A server and how to get in. The settings beside the URL take precedence over it.
 #[derive(Clone, Debug)]
 pub struct Server {
     pub address: Address,
+    pub login: Login,
+}
+
+/// How to get in. These settings take precedence over the URL.
+#[derive(Clone, Debug, Default)]
+pub struct Login {
     pub username: Option<String>,
     pub password: Option<SecretString>,
     /// Certificates to trust, in PEM.
     pub ca_file: Option<PathBuf>,
 }
 
-impl Server {
-    /// Reads the settings beside the URL, and reports their mistakes even if there is no `address`.
-    fn read(section: &mut Section, address: Option<Address>, folder: &Path) -> Option<Self> {
+impl Login {
+    fn read(section: &mut Section, folder: &Path) -> Self {
         let username = section.optional("username", |value| secret::expand(text(value)?));
         let password =
             secret::read(section, ["password", "password_file"], folder, |text| Ok(text.into()));
-        let ca_file = section.optional("ca_file", |value| {
-            let path = folder.join(secret::expand(text(value)?)?);
-            super::file::read_text(&path).map_err(|error| error.within("is of no use"))?;
-            Ok(path)
-        });
-        Some(Self { address: address?, username, password, ca_file })
+        let ca_file = section.optional("ca_file", |value| secret::readable_path(value, folder));
+        Self { username, password, ca_file }
     }
 }
 
@@ -92,6 +108,13 @@ pub enum Database {
 }
 
 impl Database {
+    pub fn identity(&self) -> String {
+        match self {
+            Self::Postgres(server) | Self::Mysql(server) => server.address.identity(),
+            Self::Sqlite(path) => path.file_name().unwrap_or_default().to_string_lossy().into(),
+        }
+    }
+
     pub fn dialect(&self) -> Dialect {
         match self {
             Self::Postgres(_) => Dialect::Postgres,
@@ -104,30 +127,42 @@ impl Database {
 #[derive(Clone, Debug)]
 pub struct SourceConfig {
     pub database: Database,
+    /// For reads that must not lag. It has the same dialect and the same settings beside the URL.
+    pub primary: Option<Database>,
     /// Queries at once, over all jobs.
     pub max_concurrent: usize,
 }
 
 impl SourceConfig {
     pub(super) fn read(section: &mut Section, folder: &Path) -> Option<Self> {
-        let url = read_url(section, "\"postgres://user@host/database\"", folder, |text| {
-            DatabaseUrl::parse(text, folder)?.ok_or_else(|| {
+        let parse = |text: &str| {
+            DatabaseUrl::parse(text.trim(), folder)?.ok_or_else(|| {
                 Error::permanent("is not the URL of a database that preheat reads")
                     .help("start it with postgres://, mysql:// or sqlite://")
             })
-        });
-        let max_concurrent = section.optional("max_concurrent", count).unwrap_or(4);
-        let database = match url {
-            Some(DatabaseUrl::Sqlite(path)) => Database::Sqlite(path),
-            Some(DatabaseUrl::Postgres(at)) => {
-                Database::Postgres(Server::read(section, Some(at), folder)?)
-            }
-            Some(DatabaseUrl::Mysql(at)) => {
-                Database::Mysql(Server::read(section, Some(at), folder)?)
-            }
-            None => return Server::read(section, None, folder).and(None),
         };
-        Some(Self { database, max_concurrent })
+        let url = read_url(section, "\"postgres://user@host/database\"", folder, parse);
+        let primary = secret::read(section, ["primary_url", "primary_url_file"], folder, parse);
+        let max_concurrent = section.optional("max_concurrent", count).unwrap_or(4);
+        let login = match url {
+            Some(DatabaseUrl::Sqlite(_)) => Login::default(),
+            _ => Login::read(section, folder),
+        };
+        let database = |url| match url {
+            DatabaseUrl::Postgres(address) => {
+                Database::Postgres(Server { address, login: login.clone() })
+            }
+            DatabaseUrl::Mysql(address) => {
+                Database::Mysql(Server { address, login: login.clone() })
+            }
+            DatabaseUrl::Sqlite(path) => Database::Sqlite(path),
+        };
+        let (database, primary) = (database(url?), primary.map(database));
+        if primary.as_ref().is_some_and(|primary| primary.dialect() != database.dialect()) {
+            let error = Error::permanent("is of another kind of database than `url`");
+            section.error("primary_url", error.help("name the primary of that replica"));
+        }
+        Some(Self { database, primary, max_concurrent })
     }
 }
 
@@ -145,10 +180,19 @@ impl CacheConfig {
                 return Err(Error::permanent("is not the URL of a cache that preheat writes to")
                     .help("start it with redis://, or with rediss:// for TLS"));
             }
-            Address::parse(text, folder)
+            let address = Address::parse(text, folder)?;
+            let database = address.0.path().trim_matches('/');
+            if address.0.has_host() && !database.bytes().all(|byte| byte.is_ascii_digit()) {
+                return Err(Error::permanent("has a path that is no database number")
+                    .help("end it with the port, or with /0"));
+            }
+            Ok(address)
         });
-        let server = Server::read(section, address, folder)?;
-        if server.ca_file.is_some() && !matches!(server.address.0.scheme(), "rediss" | "valkeys") {
+        let login = Login::read(section, folder);
+        let server = Server { address: address?, login };
+        if server.login.ca_file.is_some()
+            && !matches!(server.address.0.scheme(), "rediss" | "valkeys")
+        {
             let error = Error::permanent("is set, but the URL does not ask for TLS");
             section.error("ca_file", error.help("start the URL with rediss://"));
         }
@@ -163,6 +207,13 @@ pub enum StateConfig {
 }
 
 impl StateConfig {
+    /// Where preheat keeps files of its own.
+    pub(super) fn folder(&self, main_folder: &Path) -> PathBuf {
+        match self {
+            Self::Sqlite(path) => path.with_file_name(""),
+            Self::Postgres(_) => main_folder.join("state"),
+        }
+    }
     pub(super) fn read(section: &mut Section, folder: &Path) -> Self {
         let parse = |text: &str| match DatabaseUrl::parse(text.trim(), folder)? {
             Some(DatabaseUrl::Postgres(address)) => Ok(Self::Postgres(address)),
@@ -201,11 +252,11 @@ impl DatabaseUrl {
     }
 }
 
-fn scheme(url: &str) -> String {
+pub(super) fn scheme(url: &str) -> String {
     url.split_once(':').map_or("", |(scheme, _)| scheme).to_lowercase()
 }
 
-fn read_url<T>(
+pub(super) fn read_url<T>(
     section: &mut Section,
     example: &str,
     folder: &Path,

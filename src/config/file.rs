@@ -58,7 +58,7 @@ impl File {
         std::iter::once(first).chain(others.into_iter().filter_map(read)).collect()
     }
 
-    fn read(path: PathBuf) -> Result<Self> {
+    pub fn read(path: PathBuf) -> Result<Self> {
         let text = read_text(&path)?;
         let later_lines = text.match_indices('\n').map(|(at, _)| at + 1);
         let line_starts = std::iter::once(0).chain(later_lines).collect();

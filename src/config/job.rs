@@ -7,7 +7,7 @@ use chrono_tz::{TZ_VARIANTS, Tz};
 use humantime::format_duration;
 
 use super::section::{Section, Value, flag, text, texts};
-use super::{CacheConfig, Level, Location, SourceConfig, duration};
+use super::{CacheConfig, Database, Level, Location, SourceConfig, duration};
 use crate::model::{
     Cron, Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Schedule,
     Template, Time, closest,
@@ -41,10 +41,13 @@ impl<'a> Reader<'a> {
 
     pub fn read(&mut self, name: &str, section: &mut Section) -> Option<Job> {
         let source = choose(section, "source", self.sources);
-        let cache = choose(section, "caches", self.caches).map(|(name, _)| name.clone());
+        let cache = choose(section, "caches", self.caches);
+        let cache_address = cache
+            .and_then(|(_, config)| Some(config.as_ref()?.server.address.identity()))
+            .unwrap_or_default();
         let database =
             source.and_then(|(_, config)| config.as_ref()).map(|config| &config.database);
-        let dialect = database.map_or(Dialect::Postgres, |database| database.dialect());
+        let dialect = database.map_or(Dialect::Postgres, Database::dialect);
         let query = section.required("query", "\"select id, name from products\"", |value| {
             Query::parse(text(value)?, dialect)
         });
@@ -54,6 +57,8 @@ impl<'a> Reader<'a> {
         let value = section.optional("value", |value| text(value)?.parse());
         let score = section.optional("score", column);
         let omit = section.optional("omit", texts).unwrap_or_default();
+        let tags =
+            section.optional("tags", |value| texts(value)?.iter().map(|tag| tag.parse()).collect());
         let expiry = expiry(section);
         let schedule = self.schedule(section, expiry);
         let timeout = section.optional("timeout", duration::positive).unwrap_or(DEFAULT_TIMEOUT);
@@ -65,21 +70,25 @@ impl<'a> Reader<'a> {
         if let Some(key_type) = key_type {
             check_type(section, key_type);
         }
+        warn_of_slips(section, key.as_ref(), value.as_ref());
         if let Some(key) = &key {
-            self.claim_shape(section, name, cache.clone().unwrap_or_default(), key);
+            self.claim_shape(section, name, cache_address.clone(), key);
         }
         // A mistake elsewhere must not hide a missing column, so the job is put together from
         // whatever is valid. With any mistake, the catalog is refused all the same.
         let job = Job {
             name: name.to_owned(),
             source: source.map(|(name, _)| name.clone()).unwrap_or_default(),
-            cache: cache.unwrap_or_default(),
+            cache: cache.map(|(name, _)| name.clone()).unwrap_or_default(),
+            source_address: database.map(Database::identity).unwrap_or_default(),
+            cache_address,
             query: query?,
             key: key?,
             key_type: key_type.unwrap_or(KeyType::String),
             value,
             score,
             omit,
+            tags: tags.unwrap_or_default(),
             expiry: expiry.unwrap_or(Expiry::Never),
             schedule,
             timeout,
@@ -199,6 +208,10 @@ fn choose<'a, T>(
 
 fn expiry(section: &mut Section) -> Option<Expiry> {
     let ttl = section.required("ttl", "\"1h\", or \"never\"", |value| {
+        if value.as_integer().is_some_and(|number| matches!(number.as_str(), "-1" | "0")) {
+            return Err(Error::permanent("is not a duration")
+                .help("for keys that do not expire, write \"never\""));
+        }
         duration::or_word("never", duration::positive, value)
     });
     let jitter = section.optional("jitter", |value| {
@@ -217,6 +230,31 @@ fn expiry(section: &mut Section) -> Option<Expiry> {
     Some(
         ttl?.map_or(Expiry::Never, |ttl| Expiry::After { ttl, jitter: jitter.unwrap_or(ttl / 10) }),
     )
+}
+
+/// Points out templates that are valid, and hardly what was meant.
+fn warn_of_slips(section: &Section, key: Option<&Template>, value: Option<&Template>) {
+    let warn = |setting, message: &str, help: String| {
+        section.report(Level::Warning, setting, Error::permanent(message).help(help))
+    };
+    if key.is_some_and(|key| {
+        key.literals().iter().zip(key.columns()).any(|(before, _)| before.ends_with('$'))
+    }) {
+        warn(
+            "key",
+            "`key` has a `$` before a column, which stays in every key",
+            "a column is {name}, without the $".into(),
+        );
+    }
+    if let Some(word) = value.filter(|value| value.columns().is_empty()).map(Template::prefix)
+        && word.starts_with(char::is_alphabetic)
+    {
+        warn(
+            "value",
+            "`value` names no column, so it is the same text for every row",
+            format!("for a column, write {{{word}}}"),
+        );
+    }
 }
 
 /// Refuses the settings that `key_type` would ignore, and asks for those that it needs.

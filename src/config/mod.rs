@@ -3,6 +3,7 @@
 //! Loading never stops at a mistake: it notes a [`Problem`] and goes on, so that one `check`
 //! shows them all.
 
+mod admin;
 mod duration;
 mod endpoint;
 mod file;
@@ -10,15 +11,19 @@ mod job;
 mod problem;
 mod secret;
 mod section;
+mod webhook;
 
 use std::collections::{BTreeMap, HashMap};
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+
 use std::path::Path;
 use std::sync::Arc;
 
-pub use endpoint::{Address, CacheConfig, Database, Server, SourceConfig, StateConfig};
+pub use admin::{AdminConfig, Identity, Token};
+pub use duration::parse as parse_duration;
+pub use endpoint::{Address, CacheConfig, Database, Login, Server, SourceConfig, StateConfig};
 pub use file::locate;
 pub use problem::{Level, Location, Problem};
+pub use webhook::WebhookConfig;
 
 use crate::model::{Error, Job, Result, Time};
 use file::File;
@@ -32,9 +37,10 @@ pub struct Catalog {
     /// Starts every key of preheat's own.
     pub namespace: String,
     pub max_concurrent_runs: usize,
-    pub listen: SocketAddr,
+    pub admin: AdminConfig,
     pub sources: BTreeMap<String, SourceConfig>,
     pub caches: BTreeMap<String, CacheConfig>,
+    pub webhooks: BTreeMap<String, WebhookConfig>,
     /// In the order of their files.
     pub jobs: Vec<Arc<Job>>,
     pub warnings: Vec<Problem>,
@@ -62,12 +68,11 @@ impl Catalog {
         let state = StateConfig::read(main, folder);
         let namespace = main.optional("namespace", namespace).unwrap_or_else(|| "preheat".into());
         let max_concurrent_runs = main.optional("max_concurrent_runs", count).unwrap_or(8);
-        let listen = main
-            .child("admin", |admin| admin.optional("listen", listen))
-            .unwrap_or((Ipv4Addr::LOCALHOST, 7171).into());
+        let admin = AdminConfig::read(main, folder, &state);
 
         let sources = Section::each(&mut tops, "sources", |_, s| SourceConfig::read(s, folder));
         let caches = Section::each(&mut tops, "caches", |_, s| CacheConfig::read(s, folder));
+        let webhooks = Section::each(&mut tops, "webhooks", |_, s| WebhookConfig::read(s, folder));
         let mut reader = job::Reader::new(&sources, &caches, &namespace, now);
         let jobs = Section::each(&mut tops, "jobs", |name, section| reader.read(name, section));
         if jobs.is_empty() {
@@ -86,13 +91,23 @@ impl Catalog {
             state,
             namespace,
             max_concurrent_runs,
-            listen,
+            admin,
+            webhooks: valid(webhooks).collect(),
             sources: valid(sources).collect(),
             caches: valid(caches).collect(),
             jobs: valid(jobs).map(|(_, job)| Arc::new(job)).collect(),
             warnings,
             locations,
         })
+    }
+
+    pub fn job(&self, name: &str) -> Option<&Arc<Job>> {
+        self.jobs.iter().find(|job| job.name == name)
+    }
+
+    /// What every key of preheat's own starts with.
+    pub fn own_prefix(&self) -> String {
+        format!("{}:", self.namespace)
     }
 
     /// Where the setting with a path such as `jobs.products.key` stands.
@@ -118,11 +133,4 @@ fn check_name(name: &str, extra: &str) -> Result<()> {
 fn namespace(value: &section::Value) -> Result<String> {
     let name = text(value)?.trim_end_matches(':');
     check_name(name, "_-.:").map(|()| name.to_owned())
-}
-
-fn listen(value: &section::Value) -> Result<SocketAddr> {
-    let help = "write an address and a port, as in \"127.0.0.1:7171\"";
-    let address = secret::expand(text(value).map_err(|error| error.help(help))?)?;
-    let first = address.to_socket_addrs().ok().and_then(|mut all| all.next());
-    first.ok_or_else(|| Error::permanent("is not an address to listen on").help(help))
 }

@@ -1,11 +1,11 @@
 //! Settings that come from the environment or from a file of their own.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::file::read_text;
-use super::section::{Section, text};
+use super::section::{Section, Value, text};
 use crate::model::{Error, Result};
 
 /// A setting and its `_file` twin.
@@ -29,6 +29,13 @@ pub(super) fn read<T>(
         parse(content.trim_end_matches('\n'))
     });
     inline.or(from_file)
+}
+
+/// The path of a text file that can be read now.
+pub(super) fn readable_path(value: &Value, folder: &Path) -> Result<PathBuf> {
+    let path = folder.join(expand(text(value)?)?);
+    read_text(&path).map_err(|error| error.within("is of no use"))?;
+    Ok(path)
 }
 
 /// Puts the environment's value in place of each `${NAME}`. `$${` stands for `${` itself.

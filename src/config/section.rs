@@ -63,23 +63,18 @@ impl<'a> Section<'a> {
                     continue;
                 }
                 let item = top.enter(table, &path, &subject, |section| read(name, section));
-                all.push((name.to_owned(), item));
+                all.push((name.to_owned(), item.flatten()));
             }
         }
         all
     }
 
     /// Reads the table under `key`, if there is one.
-    pub fn child<T>(
-        &mut self,
-        key: &'static str,
-        read: impl FnOnce(&mut Self) -> Option<T>,
-    ) -> Option<T> {
-        let table = self.ask(key)?;
-        if !table.get_ref().is_table() {
+    pub fn child(&mut self, key: &'static str, read: impl FnOnce(&mut Self)) {
+        let Some(table) = self.ask(key) else { return };
+        if self.enter(table, key, &format!("[{key}]"), read).is_none() {
             self.error(key, Error::permanent("is not a table").help(format!("write [{key}]")));
         }
-        self.enter(table, key, &format!("[{key}]"), read)
     }
 
     fn enter<T>(
@@ -87,7 +82,7 @@ impl<'a> Section<'a> {
         table: &'a Spanned<Value<'a>>,
         path: &str,
         subject: &str,
-        read: impl FnOnce(&mut Self) -> Option<T>,
+        read: impl FnOnce(&mut Self) -> T,
     ) -> Option<T> {
         let mut section = Self {
             offset: table.span().start,
@@ -97,7 +92,7 @@ impl<'a> Section<'a> {
         };
         let item = read(&mut section);
         section.finish();
-        item
+        Some(item)
     }
 
     /// The setting `key`, if it is there and valid. `parse` words its error to follow the key.
@@ -154,6 +149,9 @@ impl<'a> Section<'a> {
         for key in self.table.keys().filter(|key| !self.asked.contains(&key.get_ref().as_ref())) {
             let help = match closest(key.get_ref(), self.asked.iter().copied()) {
                 Some(known) => format!("did you mean `{known}`?"),
+                None if self.path.is_empty() && !self.table[key].get_ref().is_table() => {
+                    "a setting of a job goes below a [jobs.NAME] line; the others, at the top of the main file".into()
+                }
                 None => format!("the keys here are {}", self.asked.join(", ")),
             };
             let message = format!("{}unknown key `{}`", self.subject, key.get_ref());

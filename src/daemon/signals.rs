@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
+use futures_util::future::select_all;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::model::{Error, Result};
@@ -11,28 +12,27 @@ use crate::scheduler::Shutdown;
 /// How long runs may go on after the first signal. systemd waits 90 s before it kills.
 const DRAIN: Duration = Duration::from_secs(60);
 
-/// SIGTERM, SIGINT and SIGHUP, which from its making on no longer end the process by themselves.
-pub struct Signals([Signal; 3]);
+/// Signals that no longer end the process by themselves.
+pub struct Signals(Vec<Signal>);
 
 impl Signals {
+    /// SIGTERM and SIGINT. SIGHUP is left as it was inherited, so that `nohup` works.
     pub fn catch() -> Result<Self> {
-        let catch = |kind| {
-            signal(kind).map_err(|error| Error::permanent(error).within("cannot catch signals"))
-        };
-        Ok(Self([
-            catch(SignalKind::terminate())?,
-            catch(SignalKind::interrupt())?,
-            catch(SignalKind::hangup())?,
-        ]))
+        Self::catch_all(&[SignalKind::terminate(), SignalKind::interrupt()])
+    }
+
+    /// For a command that has to clean up when its terminal closes.
+    pub fn catch_with_hangup() -> Result<Self> {
+        Self::catch_all(&[SignalKind::terminate(), SignalKind::interrupt(), SignalKind::hangup()])
+    }
+
+    fn catch_all(kinds: &[SignalKind]) -> Result<Self> {
+        let signals: std::io::Result<_> = kinds.iter().map(|kind| signal(*kind)).collect();
+        signals.map(Self).map_err(|error| Error::permanent(error).within("cannot catch signals"))
     }
 
     pub async fn next(&mut self) {
-        let [terminate, interrupt, hangup] = &mut self.0;
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-            _ = hangup.recv() => {}
-        }
+        select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
 
     /// Drains at the first signal, and cancels at the second or when the time is up.

@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use futures_util::Stream;
 
 use super::groups::Groups;
-use super::index::{Index, Sighting};
-use super::refresh::Refresh;
+use super::index::Sighting;
+use super::refresh::{Known, Refresh};
 use crate::model::{Entries, Error, Expiry, Renderer, Result, Rows, Ttl};
 use crate::source::Reading;
 
@@ -14,6 +14,8 @@ pub(super) struct Batch {
     pub entries: Entries,
     /// The indices of the entries that the ledger lacks.
     pub new: Vec<usize>,
+    /// Likewise of their tags.
+    new_tags: Vec<usize>,
     /// How many entries of the run come before these.
     ordinal: u64,
     expiry: Expiry,
@@ -23,6 +25,10 @@ pub(super) struct Batch {
 impl Batch {
     pub fn ttl(&self, index: usize) -> Ttl {
         self.expiry.ttl(self.ordinal + index as u64, self.seed)
+    }
+
+    pub fn new_tags(&self) -> impl Iterator<Item = &[u8]> {
+        self.new_tags.iter().map(|&index| self.entries.tags.get(index))
     }
 
     pub fn new_keys(&self) -> impl Iterator<Item = &[u8]> {
@@ -35,7 +41,7 @@ pub(super) struct Batches<'a> {
     renderer: &'a Renderer,
     /// `None` once the source has confirmed the end.
     reading: Option<&'a mut Reading>,
-    index: &'a mut Index,
+    known: &'a mut Known,
     /// A collection's rows, which may come in any order, so that none is whole before the end.
     groups: Option<Groups>,
     filling: Entries,
@@ -49,18 +55,20 @@ impl<'a> Batches<'a> {
         refresh: &'a Refresh<'a>,
         renderer: &'a Renderer,
         reading: &'a mut Reading,
-        index: &'a mut Index,
+        known: &'a mut Known,
     ) -> Self {
         let key_type = refresh.job.key_type;
         Self {
             refresh,
             renderer,
             reading: Some(reading),
-            index,
-            groups: key_type.is_collection().then(|| Groups::new(key_type)),
+            known,
+            groups: key_type
+                .is_collection()
+                .then(|| Groups::new(key_type, !refresh.job.tags.is_empty())),
             filling: Entries::default(),
             full: VecDeque::new(),
-            own_prefix: format!("{}:", refresh.catalog.namespace),
+            own_prefix: refresh.catalog.own_prefix(),
             seed: fastrand::u64(..),
         }
     }
@@ -93,11 +101,12 @@ impl<'a> Batches<'a> {
 
     fn render(&mut self, rows: &Rows) -> Result<()> {
         let mut skipped = 0;
+        let wanted = |key: &[u8]| self.refresh.only.is_none_or(|only| only.contains_key(key));
         for row in rows.iter() {
-            if !self.renderer.render(row, &mut self.filling)? {
+            if !self.renderer.render(row, wanted, &mut self.filling)? {
                 skipped += 1;
             } else if let Some(groups) = &mut self.groups {
-                groups.add(self.filling.get(0))?;
+                groups.add(self.filling.get(0), &self.filling.tags)?;
                 self.filling.clear();
             } else if self.filling.is_full() {
                 self.full.push_back(self.filling.take());
@@ -111,8 +120,8 @@ impl<'a> Batches<'a> {
     }
 
     fn admit(&mut self, entries: Entries) -> Result<Batch> {
-        let (ordinal, mut new) = (self.index.seen(), Vec::new());
-        let sightings = self.index.sight(entries.iter().map(|entry| entry.key()));
+        let (ordinal, mut new) = (self.known.keys.seen(), Vec::new());
+        let sightings = self.known.keys.sight(entries.iter().map(|entry| entry.key()));
         for (position, (entry, sighting)) in entries.iter().zip(sightings).enumerate() {
             let key = || String::from_utf8_lossy(entry.key());
             if entry.key().starts_with(self.own_prefix.as_bytes()) {
@@ -129,6 +138,15 @@ impl<'a> Batches<'a> {
                 }
             }
         }
-        Ok(Batch { entries, new, ordinal, expiry: self.refresh.job.expiry, seed: self.seed })
+        let tags = self.known.tags.sight(entries.tags.iter());
+        let new_tags = (0..tags.len()).filter(|&index| tags[index] == Sighting::New).collect();
+        Ok(Batch {
+            entries,
+            new,
+            new_tags,
+            ordinal,
+            expiry: self.refresh.job.expiry,
+            seed: self.seed,
+        })
     }
 }

@@ -9,7 +9,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::model::words::{frame, unframe};
@@ -25,13 +25,15 @@ const LARGEST_PARTITION: u64 = 1024 * 1024 * 1024;
 
 pub(super) struct Groups {
     key_type: KeyType,
+    tagged: bool,
     partitions: Vec<Partition>,
     in_memory: usize,
     /// It has no name, so it goes when the process does. And its length.
     file: Option<(File, u64)>,
 }
 
-/// Framed words: for each row its key, its score if it has one, and its member.
+/// Framed words: for each row its key, its score if it has one, its member, and in a job with
+/// tags one word of all its tags, each framed.
 #[derive(Clone, Default)]
 struct Partition {
     /// Where its earlier rows are in the file, and how long each stretch is.
@@ -41,21 +43,27 @@ struct Partition {
 }
 
 impl Groups {
-    pub fn new(key_type: KeyType) -> Self {
+    pub fn new(key_type: KeyType, tagged: bool) -> Self {
         Self {
             key_type,
+            tagged,
             partitions: vec![Partition::default(); PARTITIONS],
             in_memory: 0,
             file: None,
         }
     }
 
-    /// Adds one row's key and member.
-    pub fn add(&mut self, row: Entry<'_>) -> Result<()> {
+    /// Adds one row's key, member and tags.
+    pub fn add(&mut self, row: Entry<'_>, tags: &Words) -> Result<()> {
         let partition = &mut self.partitions[xxh3_64(row.key()) as usize % PARTITIONS];
         let before = partition.tail.len();
         frame(row.key(), &mut partition.tail);
         row.parts().for_each(|part| frame(part, &mut partition.tail));
+        if self.tagged {
+            let mut all = Vec::new();
+            tags.iter().for_each(|pair| frame(pair, &mut all));
+            frame(&all, &mut partition.tail);
+        }
         self.in_memory += partition.tail.len() - before;
         partition.size += (partition.tail.len() - before) as u64;
         if partition.size > LARGEST_PARTITION {
@@ -79,7 +87,7 @@ impl Groups {
             {
                 self.read(&partition, &mut rows).map_err(file_error)?;
             }
-            let batches = assemble(self.key_type, &rows)?;
+            let batches = assemble(self.key_type, self.tagged, &rows)?;
             Ok((batches, Some(self).filter(|groups| !groups.partitions.is_empty())))
         });
         assembling.await.map_err(Error::permanent)?
@@ -114,14 +122,19 @@ impl Groups {
     }
 }
 
-fn assemble(key_type: KeyType, rows: &[u8]) -> Result<VecDeque<Entries>> {
+fn assemble(key_type: KeyType, tagged: bool, rows: &[u8]) -> Result<VecDeque<Entries>> {
     let mut by_key: HashMap<&[u8], Vec<&[u8]>> = HashMap::new();
+    let mut tags_by_key: HashMap<&[u8], HashSet<&[u8]>> = HashMap::new();
     let mut words = unframe(rows);
     while let Some(key) = words.next() {
         by_key.entry(key).or_default().extend(words.by_ref().take(key_type.stored_as().stride()));
+        if tagged {
+            tags_by_key.entry(key).or_default().extend(words.next().into_iter().flat_map(unframe));
+        }
     }
     let (mut batches, mut filling) = (VecDeque::new(), Entries::default());
     for (key, parts) in by_key {
+        tags_by_key.get(key).into_iter().flatten().for_each(|pair| filling.tags.push(pair));
         filling.push(|words| {
             words.push(key);
             write_value(key_type, parts, words);

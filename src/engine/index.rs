@@ -33,7 +33,7 @@ pub(super) struct Index {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Logged {
     pub chunks: u64,
-    pub keys: u64,
+    pub records: u64,
 }
 
 impl Index {
@@ -56,10 +56,25 @@ impl Index {
         self.new
     }
 
-    /// Notes a key of the ledger.
-    pub fn insert(&mut self, key: &[u8]) {
+    /// Notes a key of the ledger. Returns whether it was new.
+    pub fn insert(&mut self, key: &[u8]) -> bool {
         let hash = self.hash(key);
-        self.entry(hash).or_insert(hash);
+        let Entry::Vacant(slot) = self.entry(hash) else { return false };
+        slot.insert(hash);
+        true
+    }
+
+    pub fn contains(&self, key: &[u8]) -> bool {
+        self.find(key).is_some()
+    }
+
+    pub fn has_seen(&self, key: &[u8]) -> bool {
+        self.find(key).is_some_and(|slot| slot & SEEN != 0)
+    }
+
+    fn find(&self, key: &[u8]) -> Option<&u64> {
+        let hash = self.hash(key);
+        self.shards[shard(hash)].find(spread(&hash), |slot| slot & !SEEN == hash)
     }
 
     /// Returns whether the key was there.
@@ -97,7 +112,7 @@ impl Index {
     }
 
     /// Whether `key` is in the ledger and the source did not call for it. It says so only once.
-    pub fn claim_gone(&mut self, key: &[u8]) -> bool {
+    pub fn claim_unseen(&mut self, key: &[u8]) -> bool {
         match self.entry(self.hash(key)) {
             Entry::Occupied(slot) if slot.get() & SEEN == 0 => *slot.into_mut() |= SEEN,
             _ => return false,
@@ -112,11 +127,18 @@ impl Index {
 
     #[inline]
     fn entry(&mut self, hash: u64) -> Entry<'_, u64> {
-        // The table goes by the lowest and the highest bits, so the shard takes from the middle.
-        let spread = |slot: &u64| slot & !SEEN | slot >> 31 & 1;
-        let shard = &mut self.shards[(hash >> 32) as usize % SHARDS];
-        shard.entry(spread(&hash), |slot| slot & !SEEN == hash, spread)
+        self.shards[shard(hash)].entry(spread(&hash), |slot| slot & !SEEN == hash, spread)
     }
+}
+
+/// A table goes by the lowest and the highest bits, so this takes from the middle.
+fn shard(hash: u64) -> usize {
+    (hash >> 32) as usize % SHARDS
+}
+
+/// A slot's hash for its table, with another bit of hash in place of [`SEEN`].
+fn spread(slot: &u64) -> u64 {
+    slot & !SEEN | slot >> 31 & 1
 }
 
 #[cfg(test)]
@@ -151,7 +173,7 @@ mod tests {
                 prop_assert_eq!(index.sight([&key.to_le_bytes()[..]].into_iter()), [expected]);
             }
             prop_assert_eq!(index.new_keys() as usize, seen.difference(&ledger).count());
-            let gone: Vec<_> = (0..999_u16).chain(0..999).filter(|key| index.claim_gone(&key.to_le_bytes())).collect();
+            let gone: Vec<_> = (0..999_u16).chain(0..999).filter(|key| index.claim_unseen(&key.to_le_bytes())).collect();
             prop_assert_eq!(gone.len() as u64, index.len() - index.seen());
             prop_assert_eq!(HashSet::from_iter(gone), &ledger - &seen);
         }

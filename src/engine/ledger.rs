@@ -1,135 +1,204 @@
-//! A job's ledger: every key that it may have in the cache (promise 7).
+//! A job's ledger: every key that it may have in the cache (promise 7), and their tags.
 //!
-//! Keys are added before they are written and dropped after they are removed, so whatever
-//! happens, the ledger holds too many keys and never too few.
+//! Records are added before keys are written and dropped after they are removed, so whatever
+//! happens, the ledger holds too many and never too few.
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, PoisonError};
 
+use futures_util::{Stream, TryStreamExt, stream};
+
 use super::index::Index;
-use crate::model::{Result, words};
-use crate::state::{Change, Chunk, Lease, State};
+use crate::model::{Result, Words, words};
+use crate::state::{Book, Change, Chunk, ChunkId, Lease, State};
 
-/// The size of the chunks that compacting writes, before compression.
-const CHUNK_BYTES: usize = 256 * 1024;
+/// How many records a listing yields at once.
+const PAGE: usize = 12_800;
 
-/// Reads the whole ledger into an index.
-pub(super) async fn load(state: Option<&State>, job: &str) -> Result<Index> {
-    let (mut index, mut replay) = (Index::new(), Replay::new(state, job));
-    while let Some(chunk) = replay.next().await? {
-        index.logged.chunks += 1;
-        for key in chunk.keys() {
-            index.logged.keys += 1;
-            match chunk.change {
-                Change::Added => index.insert(key),
-                Change::Dropped => _ = index.remove(key),
+/// One of a job's logs, to read. Only a plan can be without a state database.
+#[derive(Clone, Copy)]
+pub(super) struct Log<'a> {
+    pub state: Option<&'a State>,
+    pub job: &'a str,
+    pub book: Book,
+}
+
+impl<'a> Log<'a> {
+    pub async fn load(self) -> Result<Index> {
+        self.load_some(|_| true, u64::MAX).await
+    }
+
+    /// The records that are `wanted`. It stops early once there are more than `limit`.
+    pub async fn load_some(self, wanted: impl Fn(&[u8]) -> bool, limit: u64) -> Result<Index> {
+        let (mut index, mut replay) = (Index::new(), self.replay());
+        while index.len() <= limit
+            && let Some(chunk) = replay.next().await?
+        {
+            index.logged.chunks += 1;
+            for record in chunk.records().filter(|record| wanted(record)) {
+                index.logged.records += 1;
+                match chunk.change {
+                    Change::Added => _ = index.insert(record),
+                    Change::Dropped => _ = index.remove(record),
+                }
             }
         }
+        Ok(index)
     }
-    Ok(index)
+
+    /// Lists the records of `index` that have not been sighted: it holds only their hashes.
+    pub fn unseen(self, index: &Index) -> Unseen<'a> {
+        Unseen { replay: self.replay(), left: index.len() - index.seen() }
+    }
+
+    /// Every chunk of records that were ever added, which is quicker to get than what is left.
+    pub fn ever_added(self) -> impl Stream<Item = Result<Chunk>> + use<'a> {
+        let chunks = stream::try_unfold(self.replay(), |mut replay| async {
+            Ok(replay.next().await?.map(|chunk| (chunk, replay)))
+        });
+        chunks.try_filter(|chunk| std::future::ready(chunk.change == Change::Added))
+    }
+
+    /// About `count` of the records that `index` has sighted, from all over the log.
+    pub async fn sample(self, index: &Index, count: u64) -> Result<Words> {
+        let (mut replay, mut sample, mut passed) = (self.replay(), Words::default(), 0);
+        let step = index.seen().div_ceil(count);
+        while let Some(chunk) = replay.next().await? {
+            for record in chunk
+                .records()
+                .filter(|record| chunk.change == Change::Added && index.has_seen(record))
+            {
+                if passed % step == 0 && (sample.len() as u64) < count {
+                    sample.push(record);
+                }
+                passed += 1;
+            }
+        }
+        Ok(sample)
+    }
+
+    fn replay(self) -> Replay<'a> {
+        Replay { log: self, page: VecDeque::new(), last: (0, 0) }
+    }
 }
 
-/// A ledger's chunks, from the first.
-pub(super) struct Replay<'a> {
-    state: Option<&'a State>,
-    job: &'a str,
+struct Replay<'a> {
+    log: Log<'a>,
     page: VecDeque<Chunk>,
-    last: i64,
+    last: ChunkId,
 }
 
-impl<'a> Replay<'a> {
-    pub fn new(state: Option<&'a State>, job: &'a str) -> Self {
-        Self { state, job, page: VecDeque::new(), last: 0 }
-    }
-
-    pub async fn next(&mut self) -> Result<Option<Chunk>> {
-        if let Some(state) = self.state.filter(|_| self.page.is_empty()) {
-            self.page = state.ledger_after(self.job, self.last).await?.into();
+impl Replay<'_> {
+    async fn next(&mut self) -> Result<Option<Chunk>> {
+        if let Some(state) = self.log.state.filter(|_| self.page.is_empty()) {
+            self.page = state.ledger_after(self.log.job, self.log.book, self.last).await?.into();
             self.last = self.page.back().map_or(self.last, |chunk| chunk.id);
         }
         Ok(self.page.pop_front())
     }
 }
 
-/// The lease holder's pen.
+pub(super) struct Unseen<'a> {
+    replay: Replay<'a>,
+    left: u64,
+}
+
+impl Unseen<'_> {
+    /// The next records, each once.
+    pub async fn next(&mut self, index: &mut Index) -> Result<Option<Words>> {
+        let mut page = Words::default();
+        while self.left > 0
+            && page.len() < PAGE
+            && let Some(chunk) = self.replay.next().await?
+        {
+            for record in chunk.records().filter(|record| index.claim_unseen(record)) {
+                page.push(record);
+                self.left -= 1;
+            }
+        }
+        Ok(Some(page).filter(|page| !page.is_empty()))
+    }
+}
+
+/// The lease holder's pen for one log.
 pub(super) struct Ledger<'a> {
     state: &'a State,
     lease: &'a Lease,
+    book: Book,
     waiting: Mutex<Waiting>,
-    /// How many chunks this run has written. Whoever holds it is writing the next.
-    chunks: tokio::sync::Mutex<u32>,
+    /// How many chunks this lease has written. Whoever holds it is writing the next.
+    chunks: tokio::sync::Mutex<i64>,
 }
 
-/// Keys to be added, framed, and how many bytes of keys were stored before them.
+/// Records to be added, framed, and how many bytes of records were stored before them.
 #[derive(Default)]
 struct Waiting {
-    keys: Vec<u8>,
+    records: Vec<u8>,
     stored: usize,
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(state: &'a State, lease: &'a Lease) -> Self {
-        Self { state, lease, waiting: Mutex::default(), chunks: tokio::sync::Mutex::new(0) }
+    pub fn new(state: &'a State, lease: &'a Lease, book: Book) -> Self {
+        Self { state, lease, book, waiting: Mutex::default(), chunks: tokio::sync::Mutex::new(0) }
     }
 
-    /// Returns when `keys` are on disk. Callers that come during one write share the next.
-    pub async fn add(&self, keys: impl Iterator<Item = &[u8]>) -> Result<()> {
+    /// Loads the log, and rewrites it if it has grown well past its records. Nothing else may
+    /// write under this lease before or meanwhile. The old chunks go last and all at once, so a
+    /// crash leaves only repeats.
+    pub async fn load_and_tidy(&self) -> Result<Index> {
+        let log = Log { state: Some(self.state), job: &self.lease.job, book: self.book };
+        let mut index = log.load().await?;
+        let (live, logged) = (index.len(), index.logged);
+        if logged.records <= 2 * live + 1000 && logged.chunks <= live / 20 + 100 {
+            return Ok(index);
+        }
+        let mut all = log.unseen(&index);
+        while let Some(records) = all.next(&mut index).await? {
+            self.add(records.iter()).await?;
+        }
+        self.state.trim_ledger(self.lease, self.book).await?;
+        drop(index);
+        log.load().await
+    }
+
+    /// Returns when `records` are on disk. Callers that come during one write share the next.
+    pub async fn add(&self, records: impl Iterator<Item = &[u8]>) -> Result<()> {
         let waiting = || self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         let needed = {
             let mut waiting = waiting();
-            let before = waiting.keys.len();
-            keys.for_each(|key| words::frame(key, &mut waiting.keys));
-            if waiting.keys.len() == before {
+            let before = waiting.records.len();
+            records.for_each(|record| words::frame(record, &mut waiting.records));
+            if waiting.records.len() == before {
                 return Ok(());
             }
-            waiting.stored + waiting.keys.len()
+            waiting.stored + waiting.records.len()
         };
         let mut chunks = self.chunks.lock().await;
         if waiting().stored < needed {
-            let keys = waiting().keys.clone();
-            self.append(&mut chunks, Change::Added, &keys).await?;
+            let records = waiting().records.clone();
+            self.append(&mut chunks, Change::Added, &records).await?;
             let mut waiting = waiting();
-            waiting.keys.drain(..keys.len());
-            waiting.stored += keys.len();
+            waiting.records.drain(..records.len());
+            waiting.stored += records.len();
         }
         Ok(())
     }
 
-    pub async fn drop_keys(&self, keys: impl Iterator<Item = &[u8]>) -> Result<()> {
-        let mut framed = Vec::new();
-        keys.for_each(|key| words::frame(key, &mut framed));
-        self.append(&mut *self.chunks.lock().await, Change::Dropped, &framed).await
-    }
-
-    /// Rewrites the log as the keys of `index`, if it has grown well past them. The old chunks go
-    /// last and all at once, so a crash leaves only repeats.
-    pub async fn compact(&self, mut index: Index) -> Result<()> {
-        let (live, logged) = (index.len(), index.logged);
-        if logged.keys <= 2 * live + 1000 && logged.chunks <= live / 20 + 100 {
-            return Ok(());
-        }
+    /// Drops `records`. An [`Self::add`] that begins after they were listed lands after this.
+    pub async fn drop_all(&self, records: impl Iterator<Item = &[u8]>) -> Result<()> {
         let mut chunks = self.chunks.lock().await;
-        let end = self.lease.chunk_id(*chunks);
-        let (mut replay, mut framed) = (Replay::new(Some(self.state), &self.lease.job), Vec::new());
-        while let Some(chunk) = replay.next().await?.filter(|chunk| chunk.id < end) {
-            chunk
-                .keys()
-                .filter(|key| index.remove(key))
-                .for_each(|key| words::frame(key, &mut framed));
-            if framed.len() >= CHUNK_BYTES {
-                self.append(&mut chunks, Change::Added, &std::mem::take(&mut framed)).await?;
-            }
+        let mut framed = Vec::new();
+        records.for_each(|record| words::frame(record, &mut framed));
+        if framed.is_empty() {
+            Ok(())
+        } else {
+            self.append(&mut chunks, Change::Dropped, &framed).await
         }
-        self.append(&mut chunks, Change::Added, &framed).await?;
-        self.state.trim_ledger(self.lease, end).await
     }
 
-    async fn append(&self, chunks: &mut u32, change: Change, framed: &[u8]) -> Result<()> {
-        if framed.is_empty() {
-            return Ok(());
-        }
-        // An attempt that fails may have been stored all the same, so its id is spent.
+    async fn append(&self, chunks: &mut i64, change: Change, framed: &[u8]) -> Result<()> {
+        // An attempt that fails may have been stored all the same, so its number is spent.
         *chunks += 1;
-        self.state.append_to_ledger(self.lease, *chunks - 1, change, framed).await
+        self.state.append_to_ledger(self.lease, self.book, *chunks, change, framed).await
     }
 }

@@ -1,20 +1,32 @@
-//! What a run does. Start at [`refresh`], which is the whole of it on one screen.
+//! What runs and purges do. Start at `refresh`, which is the whole of a run, and at `purge`.
 
 mod batches;
+mod explain;
 mod groups;
+mod guard;
 mod index;
 mod ledger;
 mod plan;
 mod prune;
+mod purge;
 mod refresh;
+mod relay;
+mod reread;
 mod run;
+mod session;
+mod tail;
 mod verify;
+mod writer;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub use explain::{Comparison, Explanation, PurgeRecord};
 pub use plan::{Action, Difference, Need, Plan};
+pub use purge::{Order, Purger, Receipt};
+pub use relay::{Feed, Relay};
 pub use run::Request;
+pub use tail::Tail;
 pub use verify::Verdict;
 
 use crate::cache::Cache;

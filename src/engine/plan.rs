@@ -6,12 +6,14 @@ use chrono::Utc;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::refresh::{Effect, Refresh};
-use super::run::{bounded, conclude};
+use super::refresh::{Effect, Known, Refresh};
+use super::run::conclude;
+use super::session::bounded;
 use super::{Engine, Request};
 use crate::cache::Memory;
 use crate::model::{Entries, Entry, Expiry, Found, Job, RedisType, Report};
-use crate::state::State;
+use crate::source::Freshness;
+use crate::state::{Book, State};
 
 #[derive(Debug, Serialize)]
 pub struct Plan {
@@ -62,28 +64,30 @@ impl Engine {
         let began = Instant::now();
         let mut report = Report::running(&job.name, request.trigger, Utc::now());
         let (cache, mut memory) = (&self.caches[&job.cache], None);
-        let preview = Preview { examples, found: Mutex::default() };
-        let mut reading = self.sources[&job.source].read(&job.query);
+        let preview = Preview::new(examples);
+        let mut reading = self.sources[&job.source].read(&job.query, Freshness::MayLag);
 
         let previewing = async {
             memory = cache.memory().await?;
-            let history = match state {
-                Some(state) => state.record(&job.name).await?.history,
+            let record = match state {
+                Some(state) => state.record(&job.name).await?,
                 None => Default::default(),
             };
-            report.version = history.version;
-            let refresh = Refresh {
+            report.version = record.version;
+            // What is on record about another server says nothing of this one.
+            let (state, record) =
+                if record.history.is_about(job) { (state, record) } else { Default::default() };
+            let refresh = Refresh::of(
+                self,
                 job,
-                catalog: &self.catalog,
-                cache,
                 state,
-                history: &history,
-                started: report.started_at,
-                force: request.force,
-                effect: Effect::Preview(&preview),
-                counts: &request.counts,
-            };
-            refresh.perform(&mut reading).await
+                &record.history,
+                Effect::Preview(&preview),
+                &request.counts,
+            );
+            let refresh = Refresh { force: request.force, ..refresh };
+            let keys = refresh.log(Book::Keys).load().await?;
+            refresh.perform(&mut reading, Known { keys, ..Known::nothing() }).await
         };
         let ending = bounded(job, &request.cancel, previewing).await;
         reading.close().await;
@@ -100,6 +104,9 @@ pub(super) struct Preview {
 }
 
 impl Preview {
+    pub fn new(examples: usize) -> Self {
+        Self { examples, found: Mutex::default() }
+    }
     pub fn note(&self, job: &Job, entries: &Entries, found: &[Found]) {
         let (need, diff) = &mut *self.found.lock().unwrap_or_else(PoisonError::into_inner);
         let kind = job.key_type.stored_as();

@@ -4,12 +4,11 @@ use chrono::Utc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::index::Index;
-use super::ledger::Replay;
-use super::refresh::{Effect, Refresh};
-use crate::model::{Entries, Expiry, Hold, Removal, Result, Words};
+use super::refresh::{Effect, Known, Refresh};
+use super::writer::Writer;
+use crate::model::{Entries, Expiry, Hold, Removal, Result, Verdict, Words, tagging};
+use crate::state::Book;
 
-/// Keys that are dealt with, and then dropped from the ledger, in one go.
-const SWEEP: usize = 32 * Entries::MAX_KEYS;
 /// Batches under way at once.
 const LANES: usize = 4;
 
@@ -23,90 +22,119 @@ enum Fate {
 }
 
 /// Call only after a complete read. Returns the hold, if the removal has to wait.
-pub(super) async fn prune(refresh: &Refresh<'_>, mut index: Index) -> Result<Option<Hold>> {
+pub(super) async fn prune(
+    refresh: &Refresh<'_>,
+    Known { mut keys, tags }: Known,
+) -> Result<Option<Hold>> {
     let job = refresh.job;
     let removal = Removal {
-        had: index.len() - index.new_keys(),
-        gone: index.len() - index.seen(),
-        kept: index.seen(),
+        had: keys.len() - keys.new_keys(),
+        gone: keys.len() - keys.seen(),
         started: refresh.started,
     };
-    let hold =
-        removal.hold(job.hold, refresh.history, Utc::now()).filter(|_| job.prune && !refresh.force);
+    let hold = match removal.verdict(job.hold, refresh.history, |key| keys.has_seen(key)) {
+        _ if refresh.force || !job.prune => None,
+        Verdict::Proceed => None,
+        Verdict::KeepWaiting => refresh.history.hold.clone(),
+        Verdict::BeginWaiting => Some(Hold::new(
+            Utc::now(),
+            refresh.log(Book::Keys).sample(&keys, Hold::WITNESSES).await?.iter(),
+        )),
+    };
     let fate = match hold {
         Some(_) => Fate::Hold,
         None if job.prune => Fate::Remove,
         None => Fate::Leave,
     };
 
-    let (mut replay, mut left) = (Replay::new(refresh.state, &job.name), removal.gone);
-    let mut gone = Words::default();
-    while left > 0
-        && let Some(chunk) = replay.next().await?
-    {
-        for key in chunk.keys().filter(|key| index.claim_gone(key)) {
-            gone.push(key);
-            left -= 1;
-        }
-        if gone.len() >= SWEEP {
-            sweep(refresh, fate, &std::mem::take(&mut gone), &mut index).await?;
-        }
+    let (mut gone, mut left_behind) = (refresh.log(Book::Keys).unseen(&keys), Index::new());
+    while let Some(gone) = gone.next(&mut keys).await? {
+        sweep(refresh, fate, &gone, &mut left_behind).await?;
     }
-    sweep(refresh, fate, &gone, &mut index).await?;
-    if let Effect::Write { ledger, .. } = refresh.effect {
-        ledger.compact(index).await?;
+    if let Effect::Write(writer) = refresh.effect {
+        untag(refresh, writer, tags, left_behind).await?;
     }
-    Ok(hold)
+    Ok(hold.filter(|_| refresh.counts.borrow().held > 0))
 }
 
-async fn sweep(refresh: &Refresh<'_>, fate: Fate, gone: &Words, index: &mut Index) -> Result<()> {
+/// Deals with some of the keys, and notes those that stay in the cache.
+async fn sweep(
+    refresh: &Refresh<'_>,
+    fate: Fate,
+    gone: &Words,
+    left_behind: &mut Index,
+) -> Result<()> {
     let (mut dropped, ours): (Vec<_>, Vec<_>) =
         gone.iter().partition(|key| has_moved(refresh, key));
-    let batches: Vec<_> =
-        ours.chunks(Entries::MAX_KEYS).map(|keys| settle(refresh, fate, keys)).collect();
+    let (replaced, others): (Vec<_>, Vec<_>) = ours
+        .into_iter()
+        .partition(|key| refresh.replaced.is_some_and(|replaced| replaced.covers(key)));
+    let mut batches = Vec::new();
+    for (fate, keys) in [(Fate::Remove, &replaced), (fate, &others)] {
+        batches.extend(keys.chunks(Entries::MAX_KEYS).map(|keys| settle(refresh, fate, keys)));
+    }
     dropped.extend(stream::iter(batches).buffer_unordered(LANES).try_concat().await?);
-    if let Effect::Write { ledger, .. } = refresh.effect {
-        dropped.iter().for_each(|key| _ = index.remove(key));
-        ledger.drop_keys(dropped.into_iter()).await?;
+    if let Effect::Write(writer) = refresh.effect {
+        if fate != Fate::Remove && !refresh.job.tags.is_empty() {
+            others.iter().for_each(|key| _ = left_behind.insert(key));
+            dropped.iter().for_each(|key| _ = left_behind.remove(key));
+        }
+        // A key that was purged meanwhile may have been written again.
+        writer
+            .keys
+            .drop_all(dropped.into_iter().filter(|key| !writer.guard.was_purged(key)))
+            .await?;
     }
     Ok(())
 }
 
-/// Whether `key` is from an earlier template of this job's, which another job now has.
+/// Drops the tags that no value in the cache has any more.
+async fn untag(
+    refresh: &Refresh<'_>,
+    writer: Writer<'_>,
+    mut tags: Index,
+    left_behind: Index,
+) -> Result<()> {
+    let mut unseen = refresh.log(Book::Tags).unseen(&tags);
+    while let Some(pairs) = unseen.next(&mut tags).await? {
+        let is_stale = |pair: &&[u8]| {
+            let key = tagging::split(pair).1;
+            !left_behind.contains(key) && !writer.guard.was_purged(key)
+        };
+        writer.tags.drop_all(pairs.iter().filter(is_stale)).await?;
+    }
+    Ok(())
+}
+
+/// Whether `key` is now another job's: one has taken over a template, or names it more exactly.
 fn has_moved(refresh: &Refresh<'_>, key: &[u8]) -> bool {
-    let job = refresh.job;
-    !job.key.could_make(key)
-        && refresh
-            .catalog
-            .jobs
-            .iter()
-            .any(|other| other.cache == job.cache && other.key.could_make(key))
+    refresh.catalog.jobs.iter().any(|other| other.outbids(refresh.job, key))
 }
 
 /// Deals with one batch. Returns the keys that are no longer in the cache.
 async fn settle<'a>(refresh: &Refresh<'_>, fate: Fate, keys: &[&'a [u8]]) -> Result<Vec<&'a [u8]>> {
     let Refresh { job, cache, counts, .. } = refresh;
-    let mut lost = Vec::new();
+    let (mut lost, mut affected) = (Vec::new(), keys.len());
     match (refresh.effect, fate) {
         (Effect::Preview(_), Fate::Leave) => {}
         (Effect::Preview(preview), _) => preview.note_removals(keys),
-        (Effect::Write { fence, .. }, Fate::Remove) => {
-            cache.remove(fence, keys).await?;
-            lost.extend(keys);
+        (Effect::Write(writer), Fate::Remove) => {
+            lost = writer.remove(keys).await?;
+            affected = lost.len();
         }
-        (Effect::Write { .. }, Fate::Hold) if job.expiry == Expiry::Never => {}
-        (Effect::Write { .. }, Fate::Hold) => {
+        (Effect::Write(_), Fate::Hold) if job.expiry == Expiry::Never => {}
+        (Effect::Write(_), Fate::Hold) => {
             let ttls: Vec<_> = keys.iter().map(|_| job.expiry.ttl(0, fastrand::u64(..))).collect();
             cache.renew(keys, &ttls).await?;
         }
-        (Effect::Write { .. }, Fate::Leave) => {
+        (Effect::Write(_), Fate::Leave) => {
             let there = cache.exist(keys).await?;
             lost.extend(keys.iter().zip(there).filter(|(_, there)| !there).map(|(key, _)| *key));
         }
     }
     counts.send_modify(|counts| match fate {
-        Fate::Remove => counts.removed += keys.len() as u64,
-        Fate::Hold => counts.held += keys.len() as u64,
+        Fate::Remove => counts.removed += affected as u64,
+        Fate::Hold => counts.held += affected as u64,
         Fate::Leave => {}
     });
     Ok(lost)

@@ -4,20 +4,26 @@
 //! - Nothing is removed until the whole source has been read and all of it confirmed.
 //! - A batch is rendered only when a lane is free, so a slow cache slows the read.
 
+use std::collections::HashMap;
+
 use futures_util::TryStreamExt;
 use tokio::sync::watch;
 
+use super::Engine;
 use super::batches::{Batch, Batches};
-use super::ledger::{self, Ledger};
+use super::guard::Want;
+use super::index::Index;
+use super::ledger::Log;
 use super::plan::Preview;
 use super::prune::prune;
-use crate::cache::{Cache, Care, Fence, Survey, Write};
+use super::writer::Writer;
+use crate::cache::{Cache, Care, Pace, Survey};
 use crate::config::Catalog;
 use crate::model::{
-    Counts, Error, Found, History, Hold, Job, Renderer, Result, Time, Ttl, foreign_shape,
+    Counts, Error, Found, History, Hold, Job, Purged, Renderer, Result, Time, Ttl, foreign_shape,
 };
 use crate::source::Reading;
-use crate::state::State;
+use crate::state::{Book, State};
 
 /// Batches under way at once. Most wait for the ledger, which takes all that wait in one write.
 const LANES: usize = 16;
@@ -32,57 +38,127 @@ pub(super) struct Refresh<'a> {
     pub history: &'a History,
     pub started: Time,
     pub force: bool,
+    /// For a narrowed read, the only keys that count.
+    pub only: Option<&'a HashMap<Vec<u8>, Want>>,
+    /// Keys that a purge is having replaced. With no row they go, whatever `prune` and `hold` say.
+    pub replaced: Option<&'a Purged>,
     pub effect: Effect<'a>,
     pub counts: &'a watch::Sender<Counts>,
+    pub pace: Pace,
 }
 
 /// What becomes of the differences.
 #[derive(Clone, Copy)]
 pub(super) enum Effect<'a> {
-    Write { fence: &'a Fence, ledger: &'a Ledger<'a> },
+    Write(Writer<'a>),
     Preview(&'a Preview),
 }
 
-impl Refresh<'_> {
-    /// Returns the hold, if a removal has to wait.
-    pub async fn perform(&self, reading: &mut Reading) -> Result<Option<Hold>> {
+/// What the ledger held before the refresh, and what the refresh has come across.
+pub(super) struct Known {
+    pub keys: Index,
+    pub tags: Index,
+}
+
+impl Known {
+    /// For a narrowed read, which adds its keys to the ledger without looking.
+    pub fn nothing() -> Self {
+        Self { keys: Index::new(), tags: Index::new() }
+    }
+}
+
+impl<'a> Refresh<'a> {
+    /// An unforced refresh of the whole job that begins now.
+    pub fn of(
+        engine: &'a Engine,
+        job: &'a Job,
+        state: Option<&'a State>,
+        history: &'a History,
+        effect: Effect<'a>,
+        counts: &'a watch::Sender<Counts>,
+    ) -> Self {
+        let (catalog, cache, started) =
+            (&engine.catalog, &engine.caches[&job.cache], chrono::Utc::now());
+        Self {
+            job,
+            catalog,
+            cache,
+            state,
+            history,
+            started,
+            force: false,
+            only: None,
+            replaced: None,
+            effect,
+            counts,
+            pace: Pace::default(),
+        }
+    }
+    /// Refreshes the whole job. Returns the hold, if a removal has to wait.
+    pub async fn perform(&self, reading: &mut Reading, mut known: Known) -> Result<Option<Hold>> {
         let survey = self.cache.survey(self.job.key.prefix()).await?;
-        let mut index = ledger::load(self.state, &self.job.name).await?;
+        self.load(reading, &mut known, &survey).await?;
+        prune(self, known).await
+    }
+
+    /// Brings every key that the rows call for up to date.
+    pub async fn load(
+        &self,
+        reading: &mut Reading,
+        known: &mut Known,
+        survey: &Survey,
+    ) -> Result<()> {
         let columns = reading.columns().await?;
         let renderer =
             Renderer::bind(self.job, &columns).map_err(|mut all| all.swap_remove(0).error)?;
 
-        Batches::new(self, &renderer, reading, &mut index)
+        Batches::new(self, &renderer, reading, known)
             .into_stream()
             .try_for_each_concurrent(LANES, |batch| self.reconcile(batch, &renderer, survey))
             .await?;
 
-        let confirmed = self.counts.borrow().keys();
-        if confirmed != index.seen() {
-            let rendered = index.seen();
+        let (confirmed, rendered) = (self.counts.borrow().keys(), known.keys.seen());
+        if confirmed != rendered {
             return Err(Error::passing(format!(
                 "the cache confirmed {confirmed} of {rendered} keys"
             )));
         }
-        prune(self, index).await
+        Ok(())
     }
 
-    async fn reconcile(&self, batch: Batch, renderer: &Renderer, survey: Survey) -> Result<()> {
+    async fn reconcile(&self, batch: Batch, renderer: &Renderer, survey: &Survey) -> Result<()> {
         let mut found = self.compare(&batch, renderer, survey).await?;
+        let mut purged = hashbrown::HashSet::new();
         match self.effect {
             Effect::Preview(preview) => preview.note(self.job, &batch.entries, &found),
-            Effect::Write { fence, ledger } => {
-                ledger.add(batch.new_keys()).await?;
+            Effect::Write(writer) => {
+                tokio::try_join!(
+                    writer.keys.add(batch.new_keys()),
+                    writer.tags.add(batch.new_tags())
+                )?;
                 self.renew(&batch, &mut found, survey).await?;
-                let writes: Vec<_> = (0..found.len())
-                    .filter(|&index| found[index] != Found::Same)
-                    .map(|index| Write { entry: batch.entries.get(index), ttl: batch.ttl(index) })
-                    .collect();
-                self.cache.commit(fence, self.job.key_type.stored_as(), &writes).await?;
+                let (kind, mut writes) = (self.job.key_type.stored_as(), Vec::new());
+                for index in (0..found.len()).filter(|&index| found[index] != Found::Same) {
+                    writes.push(
+                        self.cache
+                            .prepare(kind, batch.entries.get(index), batch.ttl(index))
+                            .await?,
+                    );
+                }
+                purged = writer.commit(&writes, &batch.entries.tags).await?;
             }
         }
-        self.counts.send_modify(|counts| found.iter().for_each(|found| counts.note(found)));
+        self.counts.send_modify(|counts| {
+            counts.purged += purged.len() as u64;
+            let settled =
+                batch.entries.iter().zip(&found).filter(|(entry, _)| !purged.contains(entry.key()));
+            settled.for_each(|(_, found)| counts.note(found));
+        });
         Ok(())
+    }
+
+    pub fn log(&self, book: Book) -> Log<'_> {
+        Log { state: self.state, job: &self.job.name, book }
     }
 
     /// What the cache holds. Until the job has run once with its key template, whatever it finds
@@ -91,15 +167,17 @@ impl Refresh<'_> {
         &self,
         batch: &Batch,
         renderer: &Renderer,
-        survey: Survey,
+        survey: &Survey,
     ) -> Result<Vec<Found>> {
-        if !survey.occupied {
+        if !survey.may_hold_any(&batch.entries) {
             return Ok(vec![Found::Nothing; batch.entries.len()]);
         }
-        let settled =
-            self.history.settled.as_ref().is_some_and(|last| last.key == self.job.key.to_string());
+        let settled = self.history.settled.as_ref().is_some_and(|last| last.key == self.job.key);
         let care = if settled || self.force { Care::Values } else { Care::ValuesAndTypes };
-        let found = self.cache.compare(self.job.key_type.stored_as(), &batch.entries, care).await?;
+        let found = self
+            .cache
+            .compare(self.job.key_type.stored_as(), &batch.entries, care, &self.pace)
+            .await?;
         for &index in batch.new.iter().filter(|_| care == Care::ValuesAndTypes) {
             let entry = batch.entries.get(index);
             if let Some(shape) = foreign_shape(self.job, renderer, entry, &found[index]) {
@@ -118,7 +196,7 @@ impl Refresh<'_> {
     }
 
     /// Renews the TTLs of the unchanged keys. One that has just expired is then to be written.
-    async fn renew(&self, batch: &Batch, found: &mut [Found], survey: Survey) -> Result<()> {
+    async fn renew(&self, batch: &Batch, found: &mut [Found], survey: &Survey) -> Result<()> {
         if batch.ttl(0) == Ttl::Never && !survey.expiring {
             return Ok(());
         }

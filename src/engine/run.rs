@@ -1,19 +1,22 @@
-//! A run: one refresh under the job's lease, within its time limit, and on record.
+//! A run: one refresh of the whole job under its lease, within its time limit, and on record.
+
+use std::sync::atomic::Ordering;
 
 use chrono::Utc;
-use humantime::format_duration;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::Engine;
-use super::ledger::Ledger;
-use super::refresh::{Effect, Refresh};
+use super::guard::Lane;
+use super::refresh::{Effect, Known, Refresh};
+use super::session::{Ending, Session};
 use crate::model::{
-    Counts, Error, History, Hold, Job, LastRun, Report, Result, Retry, Settled, Status, Trigger,
+    Counts, Error, History, Hold, Job, LastRun, Report, Result, Retry, Settled, Status, Time,
+    Trigger,
 };
-use crate::state::{Claim, Lease, State};
+use crate::source::{Freshness, Reading};
+use crate::state::{Claim, State};
 
 /// Who wants a run, and how.
 pub struct Request {
@@ -26,65 +29,82 @@ pub struct Request {
     pub counts: watch::Sender<Counts>,
 }
 
-/// How a refresh ended: with or without a hold, or early.
-pub(super) type Ending = Result<Option<Hold>, (Status, Error)>;
-
 impl Engine {
     /// Runs `job`, unless its lease is not to be had. It fails only if the run could not begin.
     pub async fn run(&self, state: &State, job: &Job, request: &Request) -> Result<Option<Report>> {
         let began = Instant::now();
         let mut report = Report::running(&job.name, request.trigger, Utc::now());
-        let Some((lease, history)) = state.begin_run(&report, request.claim).await? else {
+        let Some((lease, record)) = state.lease(&job.name, request.claim, Some(&report)).await?
+        else {
             return Ok(None);
         };
-        let keeper = AbortOnDropHandle::new(tokio::spawn(keep(state.clone(), lease.clone())));
-        let mut reading = self.sources[&job.source].read(&job.query);
-
-        let writing = async {
-            let cache = &self.caches[&job.cache];
-            let fence = cache.raise_fence(&job.name).await?;
-            state.confirm(&lease).await?;
-            let refresh = Refresh {
-                job,
-                catalog: &self.catalog,
-                cache,
-                state: Some(state),
-                history: &history,
-                started: report.started_at,
-                force: request.force,
-                effect: Effect::Write { fence: &fence, ledger: &Ledger::new(state, &lease) },
-                counts: &request.counts,
-            };
-            refresh.perform(&mut reading).await
-        };
-        let ending = tokio::select! {
-            ending = bounded(job, &request.cancel, writing) => ending,
-            _ = keeper => Err((Status::Interrupted, Lease::lost())),
-        };
-        reading.close().await;
+        let (session, mut reading) =
+            (Session::begin(self, state, job, &lease, record).await?, None);
+        let ending = session
+            .keep(&request.cancel, session.run(request, report.started_at, &mut reading))
+            .await;
+        if let Some(reading) = reading {
+            reading.close().await;
+        }
         conclude(job, &mut report, &ending, *request.counts.borrow(), began);
 
-        let history = remember(job, history, &report, &ending);
-        if let Err(error) = state.end_run(&lease, &mut report, history, Utc::now()).await {
+        let history = remember(job, session.record.history.clone(), &report, &ending);
+        if let Err(error) = session.close(history, Some(&mut report), ending.is_err()).await {
             report.end_with(Status::Interrupted, error);
         }
         Ok(Some(report))
     }
 }
 
-/// Does `work` unless it is cancelled or takes longer than the job may.
-pub(super) async fn bounded(
-    job: &Job,
-    cancel: &CancellationToken,
-    work: impl Future<Output = Result<Option<Hold>>>,
-) -> Ending {
-    tokio::select! {
-        outcome = work => outcome.map_err(|error| (Status::Failed, error)),
-        () = cancel.cancelled() => Err((Status::Cancelled, Error::passing("the run was cancelled"))),
-        () = sleep(job.timeout) => {
-            let error = Error::passing(format!("timed out after {}", format_duration(job.timeout)));
-            Err((Status::Failed, error.help("speed the query up, or raise the job's `timeout`")))
+impl Session<'_> {
+    /// The caller keeps `reading`, to see its query stopped even if this is dropped.
+    async fn run(
+        &self,
+        request: &Request,
+        started: Time,
+        reading: &mut Option<Reading>,
+    ) -> Result<Option<Hold>> {
+        let (guard, backlog) = self.open(request.trigger == Trigger::Manual).await?;
+        let known = Known {
+            keys: self.keys.load_and_tidy().await?,
+            tags: self.tags.load_and_tidy().await?,
+        };
+        let source = &self.engine.sources[&self.job.source];
+        let after_purge = backlog.any || self.record.history.incomplete;
+        if source.may_lag() && !after_purge {
+            guard.distrust_replica().await?;
         }
+        let freshness = if after_purge { Freshness::Latest } else { Freshness::MayLag };
+        let refresh = Refresh {
+            started,
+            force: request.force,
+            replaced: backlog.replaced.as_ref(),
+            ..self.refresh(Effect::Write(self.writer(&guard, Lane::Full)), &request.counts)
+        };
+
+        let read = CancellationToken::new();
+        let full = async {
+            let _ended = read.clone().drop_guard();
+            refresh.perform(reading.insert(source.read(&self.job.query, freshness)), known).await
+        };
+        let (hold, narrowed) = tokio::join!(full, self.reread_until(&guard, &read));
+        let hold = hold.and_then(|hold| narrowed.map(|()| hold))?;
+
+        self.incomplete.fetch_or(guard.overflowed(), Ordering::Relaxed);
+        let left_stale = self.incomplete.load(Ordering::Relaxed) || guard.wants_any();
+        if backlog.replaced.is_none() || !left_stale {
+            self.reloaded.store(backlog.reloaded, Ordering::Relaxed);
+        }
+        Ok(hold)
+    }
+
+    /// A refresh of the whole job that begins now.
+    pub fn refresh<'r>(
+        &'r self,
+        effect: Effect<'r>,
+        counts: &'r watch::Sender<Counts>,
+    ) -> Refresh<'r> {
+        Refresh::of(self.engine, self.job, Some(self.state), &self.record.history, effect, counts)
     }
 }
 
@@ -92,7 +112,7 @@ pub(super) async fn bounded(
 pub(super) fn conclude(
     job: &Job,
     report: &mut Report,
-    ending: &Ending,
+    ending: &Ending<Option<Hold>>,
     counts: Counts,
     began: Instant,
 ) {
@@ -101,8 +121,11 @@ pub(super) fn conclude(
     match ending {
         Ok(None) => report.status = Status::Ok,
         Ok(Some(hold)) => {
-            let message =
-                format!("{} keys, over half of the job's, have no row any more", counts.held);
+            let message = format!(
+                "over half of its keys have no row any more: {} of {}",
+                counts.held,
+                counts.held + counts.keys()
+            );
             let now = format!("remove them now with `preheat warm --force {}`", job.name);
             let help = match hold.ends(job.hold) {
                 Some(end) => {
@@ -117,7 +140,12 @@ pub(super) fn conclude(
 }
 
 /// The job's history after this run.
-fn remember(job: &Job, mut history: History, report: &Report, ending: &Ending) -> History {
+fn remember(
+    job: &Job,
+    mut history: History,
+    report: &Report,
+    ending: &Ending<Option<Hold>>,
+) -> History {
     history.last = Some(LastRun {
         started: report.started_at,
         ended: Utc::now(),
@@ -128,26 +156,12 @@ fn remember(job: &Job, mut history: History, report: &Report, ending: &Ending) -
         Err((_, error)) if error.retry == Retry::Passing => history.failures.saturating_add(1),
         _ => 0,
     };
+    history.incomplete = false;
     if let Ok(hold) = ending {
-        history.hold = *hold;
+        history.hold = hold.clone();
     }
     if report.status == Status::Ok {
-        history.settled = Some(Settled { key: job.key.to_string(), keys: report.counts.keys() });
+        history.settled = Some(Settled { key: job.key.clone(), keys: report.counts.keys() });
     }
     history
-}
-
-/// Renews `lease`, and returns only when it is lost or may be.
-async fn keep(state: State, lease: Lease) {
-    let mut safe_until = Instant::now() + Lease::TERM;
-    loop {
-        sleep(Lease::TERM / 5).await;
-        let asked = Instant::now();
-        // After a stall the lease may still be untaken, so there is always one more try.
-        match timeout_at(safe_until.max(asked + Lease::TERM / 10), state.renew(&lease)).await {
-            Ok(Ok(true)) => safe_until = asked + Lease::TERM,
-            Ok(Err(_)) if Instant::now() < safe_until => {}
-            _ => return,
-        }
-    }
 }

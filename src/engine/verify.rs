@@ -25,11 +25,23 @@ impl Engine {
             join_all(jobs.map(|job| self.verify_job(job))).await.concat()
         });
         let caches = self.caches.iter().map(|(name, cache)| async move {
-            let error = cache.probe().await.err()?;
+            let probing = async {
+                cache.probe().await?;
+                cache.probe_write(format!("{}probe", self.catalog.own_prefix()).as_bytes()).await?;
+                for job in self.catalog.jobs.iter().filter(|job| job.cache == *name) {
+                    let key = job.key.literals().join("0");
+                    cache
+                        .probe_write(key.as_bytes())
+                        .await
+                        .map_err(|error| error.within(format_args!("job `{}`", job.name)))?;
+                }
+                Ok(())
+            };
+            let error = probing.await.err()?;
             Some((Retry::Passing, self.problem(&format!("caches.{name}"), error)))
         });
         let state = async {
-            let error = State::open_if_used(&self.catalog.state).await.err()?;
+            let error = State::probe(&self.catalog.state).await.err()?;
             Some((Retry::Passing, self.problem("state", error)))
         };
         let (sources, caches, state) = tokio::join!(join_all(sources), join_all(caches), state);

@@ -11,6 +11,8 @@ pub struct Entries {
     words: Words,
     /// For each entry, the index of the word after its last.
     ends: Vec<usize>,
+    /// Each of the keys with each of its tags, in the form of [`super::tagging`].
+    pub tags: Words,
 }
 
 impl Entries {
@@ -51,13 +53,18 @@ impl Entries {
     /// Moves the entries out, and leaves room for as many again.
     #[must_use]
     pub fn take(&mut self) -> Self {
-        let next = Self { words: self.words.like(), ends: Vec::with_capacity(self.len()) };
+        let next = Self {
+            words: self.words.like(),
+            ends: Vec::with_capacity(self.len()),
+            tags: self.tags.like(),
+        };
         std::mem::replace(self, next)
     }
 
     pub fn clear(&mut self) {
         self.words.truncate(0);
         self.ends.clear();
+        self.tags.truncate(0);
     }
 
     pub fn len(&self) -> usize {

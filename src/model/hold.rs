@@ -17,16 +17,22 @@ pub enum HoldFor {
 }
 
 /// A mass removal that waits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hold {
     pub since: Time,
-    /// How many keys the source still called for at that time.
-    pub kept: u64,
+    /// In hex, a sample of the keys that the source still called for at that time.
+    witnesses: Vec<String>,
 }
 
 impl Hold {
+    pub const WITNESSES: u64 = 64;
+
+    pub fn new<'a>(since: Time, witnesses: impl Iterator<Item = &'a [u8]>) -> Self {
+        Self { since, witnesses: witnesses.map(hex::encode).collect() }
+    }
+
     /// From when on a run that agrees may remove the keys.
-    pub fn ends(self, hold: HoldFor) -> Option<Time> {
+    pub fn ends(&self, hold: HoldFor) -> Option<Time> {
         match hold {
             HoldFor::Time(wait) => Some(self.since + wait),
             HoldFor::Manual => None,
@@ -41,53 +47,74 @@ pub struct Removal {
     pub had: u64,
     /// Those of them that the source no longer calls for.
     pub gone: u64,
-    /// Keys that the source calls for, old and new.
-    pub kept: u64,
     /// When the run began.
     pub started: Time,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Proceed,
+    BeginWaiting,
+    KeepWaiting,
+}
+
 impl Removal {
-    /// The hold that this removal is under, or `None` if it may go ahead.
-    pub fn hold(self, wait: HoldFor, history: &History, now: Time) -> Option<Hold> {
+    /// `is_kept` tells the keys that the source calls for.
+    pub fn verdict(
+        self,
+        wait: HoldFor,
+        history: &History,
+        is_kept: impl Fn(&[u8]) -> bool,
+    ) -> Verdict {
         // Held and failed runs add keys. Counting those would let a second run slip under half.
         let had = history.settled.as_ref().map_or(self.had, |settled| settled.keys.min(self.had));
         if self.gone * 2 <= had {
-            return None;
+            return Verdict::Proceed;
         }
-        match history.hold {
-            // Losing over half of what was left is a new mass removal, not an agreement.
-            Some(hold) if self.kept * 2 >= hold.kept => {
-                hold.ends(wait).is_none_or(|end| self.started < end).then_some(hold)
+        // Losing over half of what was left is a new mass removal, not an agreement.
+        let agrees = |hold: &&Hold| {
+            let kept =
+                hold.witnesses.iter().filter(|key| hex::decode(key).is_ok_and(|key| is_kept(&key)));
+            kept.count() * 2 >= hold.witnesses.len()
+        };
+        match history.hold.as_ref().filter(agrees) {
+            None => Verdict::BeginWaiting,
+            Some(hold) if hold.ends(wait).is_some_and(|end| end <= self.started) => {
+                Verdict::Proceed
             }
-            _ => Some(Hold { since: now, kept: self.kept }),
+            Some(_) => Verdict::KeepWaiting,
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use super::*;
 
     #[test]
     fn a_mass_removal_waits_for_a_later_run_that_agrees() {
         let at = |minute: i64| Time::from_timestamp(minute * 60, 0).unwrap();
         let wait = HoldFor::Time(Duration::from_secs(5 * 60));
-        let run = |minute, kept: u64, wait, hold| {
-            let removal = Removal { had: 100, gone: 100 - kept, kept, started: at(minute) };
-            removal.hold(wait, &History { hold, ..History::default() }, at(minute + 1))
+        let run = |minute, kept: Range<u8>, wait, hold: Option<&Hold>| {
+            let removal = Removal { had: 100, gone: 100 - kept.len() as u64, started: at(minute) };
+            removal.verdict(wait, &History { hold: hold.cloned(), ..History::default() }, |key| {
+                kept.contains(&key[0])
+            })
         };
-        assert_eq!(run(0, 50, wait, None), None);
-        let hold = run(0, 40, wait, None);
-        assert_eq!(hold, Some(Hold { since: at(1), kept: 40 }));
-        assert_eq!(run(5, 40, wait, hold), hold, "it began before the hold ended");
-        assert_eq!(run(6, 35, wait, hold), None);
-        assert_eq!(run(2, 100, wait, hold), None, "the rows came back");
+        assert_eq!(run(0, 0..50, wait, None), Verdict::Proceed);
+        assert_eq!(run(0, 0..40, wait, None), Verdict::BeginWaiting);
+        let hold = Hold::new(at(1), Vec::from_iter(0..40).chunks(1));
+        assert_eq!(run(5, 0..40, wait, Some(&hold)), Verdict::KeepWaiting);
+        assert_eq!(run(6, 0..35, wait, Some(&hold)), Verdict::Proceed);
+        assert_eq!(run(2, 0..100, wait, Some(&hold)), Verdict::Proceed, "the rows came back");
+        assert_eq!(run(6, 0..0, wait, Some(&hold)), Verdict::BeginWaiting, "the rest went too");
         assert_eq!(
-            run(6, 0, wait, hold),
-            Some(Hold { since: at(7), kept: 0 }),
-            "it is another loss"
+            run(6, 70..100, wait, Some(&hold)),
+            Verdict::BeginWaiting,
+            "other rows are left"
         );
-        assert_eq!(run(9999, 40, HoldFor::Manual, hold), hold);
+        assert_eq!(run(9999, 0..40, HoldFor::Manual, Some(&hold)), Verdict::KeepWaiting);
     }
 }

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
-use super::{Expiry, HoldFor, Query, Schedule, Template};
+use super::{Expiry, HoldFor, Place, Query, Schedule, Template};
 
 #[derive(Clone, Debug)]
 pub struct Job {
     pub name: String,
     pub source: String,
     pub cache: String,
+    /// Which database and which server those names stand for, without any secret.
+    pub source_address: String,
+    pub cache_address: String,
     pub query: Query,
     pub key: Template,
     pub key_type: KeyType,
@@ -17,6 +20,7 @@ pub struct Job {
     /// The score column. A sorted set has one, and no other type does.
     pub score: Option<String>,
     pub omit: Vec<String>,
+    pub tags: Vec<Template>,
     pub expiry: Expiry,
     pub schedule: Schedule,
     pub timeout: Duration,
@@ -25,6 +29,21 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn place(&self) -> Place {
+        Place {
+            cache: self.cache.clone(),
+            address: self.cache_address.clone(),
+            key: self.key.clone(),
+        }
+    }
+
+    /// Whether `key` is more likely this job's than `other`'s, in the same cache.
+    pub fn outbids(&self, other: &Self, key: &[u8]) -> bool {
+        self.cache_address == other.cache_address
+            && self.key.could_make(key)
+            && (self.key.fixed_length() > other.key.fixed_length() || !other.key.could_make(key))
+    }
+
     /// Changes with any setting that decides what the cache holds, so an edited job is due.
     pub fn fingerprint(&self) -> u64 {
         let lifetime = match self.expiry {
@@ -32,14 +51,15 @@ impl Job {
             Expiry::After { ttl, jitter } => Some((ttl, jitter)),
         };
         let settings = serde_json::json!([
-            self.source,
-            self.cache,
+            self.source_address,
+            self.cache_address,
             self.query.sql(),
             self.key.to_string(),
             self.key_type.name(),
             self.value.as_ref().map(Template::to_string),
             self.score,
             self.omit,
+            self.tags,
             lifetime,
             self.prune,
         ]);
@@ -76,6 +96,11 @@ impl KeyType {
     /// Whether a key gathers any number of rows, and not exactly one.
     pub fn is_collection(self) -> bool {
         !matches!(self, Self::String | Self::Hash)
+    }
+
+    /// Whether the order of a key's rows decides its value.
+    pub fn is_ordered(self) -> bool {
+        matches!(self, Self::Array | Self::List | Self::Zset)
     }
 
     pub fn stored_as(self) -> RedisType {

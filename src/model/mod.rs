@@ -2,11 +2,13 @@
 
 mod entries;
 mod error;
+mod event;
 mod expiry;
 mod history;
 mod hold;
 mod job;
 pub mod json;
+mod purge;
 mod query;
 mod render;
 mod report;
@@ -18,12 +20,14 @@ pub mod words;
 
 pub use entries::{Entries, Entry, Found};
 pub use error::{Error, Result, Retry};
+pub use event::{Changed, Event, Notice, Reason, Scope};
 pub use expiry::{Expiry, Ttl};
-pub use history::{History, LastRun, Settled};
-pub use hold::{Hold, HoldFor, Removal};
+pub use history::{History, LastRun, Place, Settled};
+pub use hold::{Hold, HoldFor, Removal, Verdict};
 pub use job::{Job, KeyType, RedisType};
+pub use purge::{Actor, Mode, Purge, Purged, Reach, Role, Selector, tagging};
 pub use query::{Dialect, Query};
-pub use render::{Mismatch, Renderer};
+pub use render::{Mismatch, Renderer, columns_named};
 pub use report::{Counts, Report, Status, Trigger};
 pub use rows::{Cell, Kind, Row, Rows};
 pub use schedule::{Cron, Schedule};

@@ -3,7 +3,9 @@
 //! The database alone decides whether SQL is valid. Where the parser here does not follow a query,
 //! the query is accepted and nothing is known about it.
 
-use sqlparser::ast::{Expr, SelectItem, SetExpr, Statement};
+use sqlparser::ast::{
+    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, SetExpr, Statement,
+};
 use sqlparser::dialect::{self, MySqlDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Token, Tokenizer};
@@ -36,6 +38,17 @@ pub struct Query {
     sql: String,
     columns: Option<Vec<String>>,
     json_columns: Vec<String>,
+    form: Form,
+}
+
+/// What the parser made of a statement.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Form {
+    Unordered,
+    Ordered,
+    /// Such as `SHOW` or `CALL`.
+    NoQuery,
+    Unknown,
 }
 
 impl Query {
@@ -64,9 +77,16 @@ impl Query {
             }
             _ => &[],
         };
+        let form = match statements.first() {
+            Some(Statement::Query(query)) if query.order_by.is_some() => Form::Ordered,
+            Some(Statement::Query(_)) => Form::Unordered,
+            Some(_) => Form::NoQuery,
+            None => Form::Unknown,
+        };
         let columns: Option<Vec<_>> = items.iter().map(column_name).collect();
         Ok(Self {
             sql: sql.to_owned(),
+            form,
             columns: columns.filter(|columns| !columns.is_empty()),
             json_columns: items.iter().filter(|item| is_json(item)).flat_map(column_name).collect(),
         })
@@ -80,6 +100,15 @@ impl Query {
     /// The columns, if the select list names each. Their case may differ from the database's.
     pub fn columns(&self) -> Option<&[String]> {
         self.columns.as_deref()
+    }
+
+    /// Whether it can stand in the `FROM` of another query.
+    pub fn can_nest(&self) -> bool {
+        self.form != Form::NoQuery
+    }
+
+    pub fn may_be_ordered(&self) -> bool {
+        self.form != Form::Unordered
     }
 
     /// Whether `column` is the result of a function that makes JSON.
@@ -124,8 +153,27 @@ fn column_name(item: &SelectItem) -> Option<String> {
 }
 
 fn is_json(item: &SelectItem) -> bool {
-    matches!(item, SelectItem::ExprWithAlias { expr: Expr::Function(function), .. }
-        if JSON_FUNCTIONS.contains(&function.name.to_string().to_lowercase().as_str()))
+    matches!(item, SelectItem::ExprWithAlias { expr, .. } if makes_json(expr))
+}
+
+fn makes_json(expr: &Expr) -> bool {
+    match expr {
+        Expr::Nested(inner) => makes_json(inner),
+        Expr::Subquery(query) => matches!(
+            select_list(&query.body),
+            [SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. }] if makes_json(expr)
+        ),
+        Expr::Function(function) => {
+            match (function.name.to_string().to_lowercase().as_str(), &function.args) {
+                ("coalesce" | "ifnull", FunctionArguments::List(list)) => matches!(
+                    list.args.first(),
+                    Some(FunctionArg::Unnamed(FunctionArgExpr::Expr(first))) if makes_json(first)
+                ),
+                (name, _) => JSON_FUNCTIONS.contains(&name),
+            }
+        }
+        _ => false,
+    }
 }
 
 #[cfg(test)]

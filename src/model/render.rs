@@ -3,7 +3,7 @@
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
 use super::{
-    Cell, Entries, Error, Job, KeyType, Kind, Result, Row, Template, Words, closest, json,
+    Cell, Entries, Error, Job, KeyType, Kind, Result, Row, Template, Words, closest, json, tagging,
 };
 
 /// Far above any real key, and it keeps a batch of keys short.
@@ -17,6 +17,7 @@ pub struct Renderer {
     key: Bound,
     value: Value,
     score: Option<usize>,
+    tags: Vec<Bound>,
 }
 
 #[derive(Debug)]
@@ -57,6 +58,7 @@ impl Renderer {
         let mut binder = Binder { columns, mismatches: Vec::new() };
         let key = binder.template("key", &job.key);
         let score = job.score.as_ref().map(|name| binder.column("score", name, name));
+        let tags = job.tags.iter().map(|tag| binder.template("tags", tag)).collect();
         let value = match (&job.value, job.key_type) {
             (Some(template), KeyType::Array) => Value::Element(binder.template("value", template)),
             (Some(template), _) => Value::Text(binder.template("value", template)),
@@ -64,19 +66,43 @@ impl Renderer {
             (None, _) => Value::Object(json_labels(binder.all_but(&job.omit))),
         };
         if binder.mismatches.is_empty() {
-            Ok(Self { key, value, score })
+            Ok(Self { key, value, score, tags })
         } else {
             Err(binder.mismatches)
         }
     }
 
     /// Adds what `row` stands for to `out`: a whole entry, or for a collection its key and one
-    /// member. Returns `false`, and adds nothing, if a NULL makes the row one to skip.
+    /// member. Returns `false`, and adds nothing, if a NULL makes the row one to skip or its key
+    /// is not `wanted`.
     #[inline]
-    pub fn render(&self, row: Row<'_>, out: &mut Entries) -> Result<bool> {
+    pub fn render(
+        &self,
+        row: Row<'_>,
+        wanted: impl Fn(&[u8]) -> bool,
+        out: &mut Entries,
+    ) -> Result<bool> {
+        let added = self.write_entry(row, wanted, out)?;
+        for template in self.tags.iter().filter(|_| added) {
+            let (mut tag, mut pair) = (Vec::new(), Vec::new());
+            if template.write(row, &mut tag) {
+                tagging::join(&tag, out.get(out.len() - 1).key(), &mut pair);
+                out.tags.push(&pair);
+            }
+        }
+        Ok(added)
+    }
+
+    #[inline]
+    fn write_entry(
+        &self,
+        row: Row<'_>,
+        wanted: impl Fn(&[u8]) -> bool,
+        out: &mut Entries,
+    ) -> Result<bool> {
         out.try_push(|words| {
             let key = words.len();
-            if !words.write(|out| self.key.write(row, out)) {
+            if !words.write(|out| self.key.write(row, out)) || !wanted(words.get(key)) {
                 return Ok(false);
             }
             if words.get(key).len() > LONGEST_KEY {
@@ -213,6 +239,13 @@ fn json_labels(mut fields: Vec<Labelled>) -> Vec<Labelled> {
     fields
 }
 
+/// The columns called `name`. Databases fold case differently, so that counts only in a tie.
+pub fn columns_named(columns: &[String], name: &str) -> Vec<usize> {
+    let exact = columns.iter().any(|column| column == name);
+    let fits = |column: &str| column == name || !exact && column.eq_ignore_ascii_case(name);
+    (0..columns.len()).filter(|&index| fits(&columns[index])).collect()
+}
+
 /// Looks names up among a query's columns, and goes on after a mismatch to find the others.
 struct Binder<'a> {
     columns: &'a [String],
@@ -220,15 +253,8 @@ struct Binder<'a> {
 }
 
 impl Binder<'_> {
-    /// The columns called `name`. Databases fold case differently, so that counts only in a tie.
-    fn named(&self, name: &str) -> Vec<usize> {
-        let exact = self.columns.iter().any(|column| column == name);
-        let fits = |column: &str| column == name || !exact && column.eq_ignore_ascii_case(name);
-        (0..self.columns.len()).filter(|&index| fits(&self.columns[index])).collect()
-    }
-
     fn column(&mut self, setting: &'static str, name: &str, written: &str) -> usize {
-        match self.named(name).as_slice() {
+        match columns_named(self.columns, name).as_slice() {
             &[column] => return column,
             [] => self.missing(setting, name, written),
             _ => self.repeated(name),
@@ -248,7 +274,7 @@ impl Binder<'_> {
     fn all_but(&mut self, omit: &[String]) -> Vec<Labelled> {
         let mut kept: Vec<usize> = (0..self.columns.len()).collect();
         for name in omit {
-            let omitted = self.named(name);
+            let omitted = columns_named(self.columns, name);
             if omitted.is_empty() {
                 self.missing("omit", name, &format!("`{name}`"));
             }

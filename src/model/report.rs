@@ -3,18 +3,20 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::{Error, Found, Time};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Report {
     pub job: String,
     pub status: Status,
     pub trigger: Trigger,
     #[serde(flatten)]
     pub counts: Counts,
-    /// The version of the job's keys: that of the last run that changed one.
+    /// The version of the job's keys: that of the last event about them.
     pub version: Option<i64>,
+    #[schema(value_type = String, format = DateTime)]
     pub started_at: Time,
     pub duration_ms: u64,
     pub error: Option<String>,
@@ -47,7 +49,7 @@ impl Report {
 }
 
 /// `rows` and `skipped` count rows; the rest count keys, each once the cache has confirmed it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Counts {
     pub rows: u64,
     pub skipped: u64,
@@ -57,6 +59,8 @@ pub struct Counts {
     pub removed: u64,
     /// Keys whose removal waits.
     pub held: u64,
+    /// Keys that were purged after the run had begun, and so were left to a later read.
+    pub purged: u64,
 }
 
 impl Counts {
@@ -69,9 +73,9 @@ impl Counts {
         }
     }
 
-    /// The keys that the source called for and the cache now has.
+    /// The keys that the source called for and that have been dealt with.
     pub fn keys(&self) -> u64 {
-        self.created + self.updated + self.unchanged
+        self.created + self.updated + self.unchanged + self.purged
     }
 
     pub fn changed(&self) -> u64 {
@@ -79,7 +83,7 @@ impl Counts {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Running,
@@ -93,7 +97,7 @@ pub enum Status {
 }
 
 /// Why a run began.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Trigger {
     /// The daemon found the job new, edited, unfinished or overdue when it started.
@@ -103,7 +107,9 @@ pub enum Trigger {
     Retry,
     /// A held removal has waited long enough.
     Hold,
-    /// `preheat warm`.
+    /// A purge took more of the job than is worth reading key by key.
+    Purge,
+    /// `preheat warm`, or a request to the daemon.
     Manual,
     /// `preheat plan`.
     Plan,

@@ -3,10 +3,16 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
+
 use super::Error;
 
+/// A key that can be cut in more ways than this is not worth narrowing a query by.
+const MOST_SPLITS: usize = 64;
+
 /// Literal text and columns in turn: `literals` has one more element than `columns`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Template {
     literals: Vec<String>,
     columns: Vec<String>,
@@ -28,6 +34,11 @@ impl Template {
         &self.literals[0]
     }
 
+    /// How much of it is literal. Of two templates that fit a key, the one with more fits better.
+    pub fn fixed_length(&self) -> usize {
+        self.literals.iter().map(String::len).sum()
+    }
+
     /// Whether some row could render as `text`.
     pub fn could_make(&self, text: &[u8]) -> bool {
         let Some(mut rest) = text.strip_prefix(self.prefix().as_bytes()) else { return false };
@@ -39,6 +50,61 @@ impl Template {
             }
         }
         rest.ends_with(last.as_bytes())
+    }
+
+    /// Whether `text` is so plainly of this template that it counts as its job's, whoever wrote
+    /// it: the template starts with fixed text, and no column has to span a `:`.
+    pub fn claims(&self, text: &[u8]) -> bool {
+        let colons = |text: &[u8]| memchr::memchr_iter(b':', text).count();
+        !self.prefix().is_empty()
+            && self.could_make(text)
+            && colons(text)
+                == self.literals.iter().map(|literal| colons(literal.as_bytes())).sum::<usize>()
+    }
+
+    /// Every way to read `text` as this template: for each, the text of each column. `None` if
+    /// there are very many.
+    pub fn split<'a>(&self, text: &'a [u8]) -> Option<Vec<Vec<&'a [u8]>>> {
+        let mut ways = Vec::from_iter(
+            text.strip_prefix(self.prefix().as_bytes()).map(|rest| (Vec::new(), rest)),
+        );
+        for (index, literal) in self.literals.iter().enumerate().skip(1) {
+            let (literal, is_last) = (literal.as_bytes(), index == self.columns.len());
+            let mut longer = Vec::new();
+            for (values, rest) in ways {
+                let first = if is_last { rest.len().saturating_sub(literal.len()) } else { 0 };
+                for at in (first..=rest.len()).filter(|&at| rest[at..].starts_with(literal)) {
+                    longer.push((
+                        [&values[..], &[&rest[..at]]].concat(),
+                        &rest[at + literal.len()..],
+                    ));
+                    if longer.len() > MOST_SPLITS {
+                        return None;
+                    }
+                }
+            }
+            ways = longer;
+        }
+        Some(
+            ways.into_iter()
+                .filter(|(_, rest)| rest.is_empty())
+                .map(|(values, _)| values)
+                .collect(),
+        )
+    }
+}
+
+impl From<Template> for String {
+    fn from(template: Template) -> Self {
+        template.to_string()
+    }
+}
+
+impl TryFrom<String> for Template {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        text.parse()
     }
 }
 
@@ -104,6 +170,15 @@ mod tests {
         assert!(!template.could_make(b"{user:7}:cart:old") && !template.could_make(b"user:7"));
     }
 
+    #[test]
+    fn a_template_claims_only_keys_whose_columns_span_no_colon() {
+        let claims = |template: &str, key: &str| {
+            template.parse::<Template>().unwrap().claims(key.as_bytes())
+        };
+        assert!(claims("user:{id}", "user:7") && claims("a:{x}-{y}:z", "a:1-2:z"));
+        assert!(!claims("user:{id}", "user:7:cart") && !claims("{id}:cart", "7:cart"));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -118,6 +193,8 @@ mod tests {
             prop_assert_eq!(&template.to_string().parse::<Template>().unwrap(), &template);
             let made = holes.iter().fold(first, |made, (_, literal, value)| made + value + literal);
             prop_assert!(template.could_make(made.as_bytes()));
+            let values: Vec<_> = holes.iter().map(|hole| hole.2.as_bytes()).collect();
+            prop_assert!(template.split(made.as_bytes()).is_none_or(|ways| ways.contains(&values)));
         }
 
         #[test]

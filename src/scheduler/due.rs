@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::model::{Expiry, Job, LastRun, Schedule, Status, Time, Trigger};
-use crate::state::{JobRecord, Tenure};
+use crate::state::{JobRecord, Pause, Tenure};
 
 /// Retries wait one second, then twice as long each time, up to this.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
@@ -17,6 +17,20 @@ pub struct Due {
 
 /// The next run of `job` for a daemon that has been up `since` then, if there is to be one.
 pub fn next_due(job: &Job, record: &JobRecord, since: Time, now: Time) -> Option<Due> {
+    let due = unless_paused(job, record, since, now)?;
+    Some(Due { at: after_pause(record, due.at)?, ..due })
+}
+
+/// The first time from `at` on when the job is not paused, if there is one.
+pub(super) fn after_pause(record: &JobRecord, at: Time) -> Option<Time> {
+    match record.pause {
+        Some(Pause::UntilResumed) => None,
+        Some(Pause::Until(end)) => Some(at.max(end)),
+        None => Some(at),
+    }
+}
+
+fn unless_paused(job: &Job, record: &JobRecord, since: Time, now: Time) -> Option<Due> {
     let due = |at, trigger| Some(Due { at, trigger });
     let history = &record.history;
     let last = match (record.tenure, history.last) {
@@ -40,9 +54,15 @@ pub fn next_due(job: &Job, record: &JobRecord, since: Time, now: Time) -> Option
         let backoff = Duration::from_secs(1 << doublings.min(16)).min(LONGEST_BACKOFF);
         due(last.ended + backoff, Trigger::Retry)
     });
-    let hold = history.hold.and_then(|hold| hold.ends(job.hold)).filter(|end| last.started < *end);
+    let hold = history
+        .hold
+        .as_ref()
+        .and_then(|hold| hold.ends(job.hold))
+        .filter(|end| last.started < *end);
     let hold = hold.and_then(|end| due(end, Trigger::Hold));
-    [scheduled, retry, hold].into_iter().flatten().min_by_key(|due| due.at)
+    // While the job is failing, its backoff decides.
+    let purge = due(now, Trigger::Purge).filter(|_| history.incomplete && retry.is_none());
+    [scheduled, retry, hold, purge].into_iter().flatten().min_by_key(|due| due.at)
 }
 
 fn scheduled(job: &Job, last: LastRun) -> Option<Time> {
@@ -74,12 +94,15 @@ mod tests {
             name: "job".into(),
             source: "source".into(),
             cache: "cache".into(),
+            source_address: String::new(),
+            cache_address: String::new(),
             query: Query::parse("select 1", Dialect::Sqlite).unwrap(),
             key: "key".parse().unwrap(),
             key_type: KeyType::String,
             value: None,
             score: None,
             omit: Vec::new(),
+            tags: Vec::new(),
             expiry,
             schedule,
             timeout: MINUTE,
@@ -94,8 +117,8 @@ mod tests {
             LastRun { started: at(0), ended: at(ended), status, fingerprint: job.fingerprint() };
         JobRecord {
             epoch: 1,
-            tenure: Tenure::Free,
             history: History { last: Some(last), ..History::default() },
+            ..JobRecord::default()
         }
     }
 
@@ -140,12 +163,27 @@ mod tests {
     }
 
     #[test]
+    fn a_pause_puts_a_run_off() {
+        let job = job(Schedule::Every(MINUTE), Expiry::Never);
+        let paused = |pause| JobRecord { pause: Some(pause), ..after(&job, 10, Status::Ok) };
+        assert_eq!(
+            next_due(&job, &paused(Pause::Until(at(30))), at(0), at(10)),
+            due(60, Trigger::Schedule)
+        );
+        assert_eq!(
+            next_due(&job, &paused(Pause::Until(at(90))), at(0), at(10)),
+            due(90, Trigger::Schedule)
+        );
+        assert_eq!(next_due(&job, &paused(Pause::UntilResumed), at(0), at(10)), None);
+    }
+
+    #[test]
     fn a_hold_brings_one_run_and_a_lease_none_until_it_is_abandoned() {
         let job = job(Schedule::AsNeeded, Expiry::Never);
         let mut record = after(&job, 10, Status::Held);
-        record.history.hold = Some(Hold { since: at(10), kept: 0 });
+        record.history.hold = Some(Hold::new(at(10), std::iter::empty()));
         assert_eq!(next_due(&job, &record, at(0), at(10)), due(310, Trigger::Hold));
-        record.history.hold = Some(Hold { since: at(-300), kept: 0 });
+        record.history.hold = Some(Hold::new(at(-300), std::iter::empty()));
         assert_eq!(next_due(&job, &record, at(0), at(10)), None);
         record.tenure = Tenure::Abandoned;
         assert_eq!(next_due(&job, &record, at(0), at(10)), due(10, Trigger::Retry));

@@ -5,26 +5,34 @@
 
 mod alarm;
 mod due;
+mod handle;
+mod slot;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::task::{Id, JoinError, JoinSet};
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 pub use due::{Due, next_due};
+pub use handle::Handle;
 
-use crate::engine::{Engine, Request};
-use crate::model::{Job, Report, Result, Time};
-use crate::state::{Claim, JobRecord, State};
+use crate::engine::{Engine, Request, Tail};
+use crate::model::{Error, Report, Result, Status, Time, Trigger};
+use crate::state::{Claim, State};
 use alarm::Alarm;
+use handle::Command;
+use slot::{Active, Slot};
 
-/// How long a job rests when its run could not begin.
+/// How long a job rests after a session that failed, and after one that could not begin.
 const REST: Duration = Duration::from_secs(1);
+const SHORT_REST: Duration = Duration::from_millis(100);
+/// The least time between two looks at the purge log.
+const PURGE_REST: Duration = Duration::from_millis(50);
 
 /// The two steps of shutting down.
 #[derive(Clone, Default)]
@@ -35,47 +43,43 @@ pub struct Shutdown {
     pub cancel: CancellationToken,
 }
 
+/// How a session ended.
+enum Outcome {
+    Ran(Box<Report>),
+    Reread,
+    /// Another process has the lease, or has had it meanwhile.
+    Taken,
+}
+
 pub struct Scheduler {
     engine: Arc<Engine>,
     state: State,
     slots: HashMap<String, Slot>,
-    runs: JoinSet<Result<Option<Report>>>,
-    /// The job of each task in `runs`.
-    running: HashMap<Id, String>,
+    sessions: JoinSet<Result<Outcome>>,
+    /// The job of each task in `sessions`.
+    tasks: HashMap<Id, String>,
+    commands: mpsc::Receiver<Command>,
+    tail: Tail,
     since: Time,
     /// Up to when changes in the state database have been read.
     mark: i64,
 }
 
-struct Slot {
-    job: Arc<Job>,
-    record: JobRecord,
-    /// `None` while this daemon runs the job.
-    due: Option<Due>,
-    not_before: Instant,
-}
-
 impl Scheduler {
-    pub fn new(engine: Arc<Engine>, state: State) -> Self {
-        let slot = |job: &Arc<Job>| {
-            let slot = Slot {
-                job: job.clone(),
-                record: JobRecord::default(),
-                due: None,
-                not_before: Instant::now(),
-            };
-            (job.name.clone(), slot)
-        };
-        let slots = engine.catalog().jobs.iter().map(slot).collect();
-        Self {
-            engine,
-            state,
-            slots,
-            runs: JoinSet::new(),
-            running: HashMap::new(),
-            since: Utc::now(),
-            mark: 0,
-        }
+    pub fn new(engine: Arc<Engine>, state: State) -> (Self, Handle) {
+        let ((sender, commands), since) = (mpsc::channel(256), Utc::now());
+        let slots = engine
+            .catalog()
+            .jobs
+            .iter()
+            .map(|job| (job.name.clone(), Slot::new(job.clone())))
+            .collect();
+        let tail = Tail::after(0, engine.catalog().caches.keys().cloned().collect());
+        let (sessions, tasks) = Default::default();
+        (
+            Self { engine, state, slots, sessions, tasks, commands, tail, since, mark: 0 },
+            Handle { commands: sender, since },
+        )
     }
 
     /// Runs jobs as they fall due until `shutdown` drains, and then waits for those under way.
@@ -84,105 +88,199 @@ impl Scheduler {
         shutdown: &Shutdown,
         mut announce: impl FnMut(&Report),
     ) -> Result<()> {
-        let mut alarm = Alarm::start().await?;
-        self.read_changes().await?;
+        let (mut alarm, mut purges) = (Alarm::start().await?, self.state.changes(PURGE_REST));
+        self.read_records().await?;
         self.replan_all();
         let mut last_look = Utc::now();
-        while !shutdown.drain.is_cancelled() {
-            let wait = self.start_due_runs(&shutdown.cancel);
-            tokio::select! {
-                () = shutdown.drain.cancelled() => {}
-                () = sleep(wait) => {}
-                Some(ended) = self.runs.join_next_with_id() => self.finish(ended, &mut announce).await,
+        loop {
+            let draining = shutdown.drain.is_cancelled();
+            if draining && self.sessions.is_empty() {
+                return Ok(());
+            }
+            let wait =
+                if draining { Duration::MAX } else { self.start_what_is_due(&shutdown.cancel) };
+            let looked = tokio::select! {
+                () = shutdown.drain.cancelled(), if !draining => Ok(()),
+                () = sleep(wait) => Ok(()),
+                Some(ended) = self.sessions.join_next_with_id() => self.finish(ended, &mut announce).await,
+                Some(command) = self.commands.recv() => self.obey(command).await,
+                () = purges.next() => self.read_purges().await,
                 () = alarm.rung() => {
-                    if let Err(error) = self.read_changes().await {
-                        tracing::warn!(%error, "cannot see what other processes have run");
-                    }
                     if Utc::now() < std::mem::replace(&mut last_look, Utc::now()) {
                         self.since = self.since.min(last_look);
                         self.replan_all();
                     }
+                    self.read_records().await
                 }
+            };
+            if let Err(error) = looked {
+                tracing::warn!(%error, "cannot see what is due");
+                sleep(REST).await;
             }
         }
-        while let Some(ended) = self.runs.join_next_with_id().await {
-            self.finish(ended, &mut announce).await;
-        }
-        Ok(())
     }
 
     /// Starts what is due, the longest overdue first. Returns how long until more will be.
-    fn start_due_runs(&mut self, cancel: &CancellationToken) -> Duration {
-        let (now, instant) = (Utc::now(), Instant::now());
-        while self.runs.len() < self.engine.catalog().max_concurrent_runs {
-            let rested = self.slots.values_mut().filter(|slot| slot.not_before <= instant);
-            let Some((due, slot)) =
-                rested.filter_map(|slot| Some((slot.due?, slot))).min_by_key(|(due, _)| due.at)
-            else {
-                break;
-            };
-            if let Some(wait) = (due.at - now).to_std().ok().filter(|wait| !wait.is_zero()) {
-                return wait;
+    fn start_what_is_due(&mut self, cancel: &CancellationToken) -> Duration {
+        let now = Utc::now();
+        let running = self
+            .slots
+            .values()
+            .filter(|slot| slot.active.as_ref().is_some_and(|it| it.counts.is_some()));
+        let room = self.engine.catalog().max_concurrent_runs.saturating_sub(running.count());
+        let (mut due, mut wait) = (Vec::new(), Duration::MAX);
+        for (name, next) in
+            self.slots.iter().filter_map(|(name, slot)| Some((name, slot.next_run(now)?)))
+        {
+            match (next.at - now).to_std() {
+                Ok(until) if !until.is_zero() => wait = wait.min(until),
+                _ => due.push((next, name.clone())),
             }
-            slot.due = None;
-            let request = Request {
-                trigger: due.trigger,
-                claim: Claim::After(slot.record.epoch),
-                force: false,
-                cancel: cancel.clone(),
-                counts: watch::Sender::default(),
-            };
-            let (engine, state, job) = (self.engine.clone(), self.state.clone(), slot.job.clone());
-            let task = self.runs.spawn(async move { engine.run(&state, &job, &request).await });
-            self.running.insert(task.id(), slot.job.name.clone());
         }
-        // Nothing can start until a run ends or the alarm rings.
-        Duration::MAX
+        due.sort_by_key(|(due, _)| due.at);
+        for (due, name) in due.into_iter().take(room) {
+            self.start(&name, Some(due.trigger), cancel);
+        }
+        // Narrowed reads are short and urgent, so the limit on runs does not hold them up.
+        let rereads: Vec<_> = self
+            .slots
+            .iter()
+            .filter(|(_, slot)| slot.wants_reread(now))
+            .map(|(name, _)| name.clone())
+            .collect();
+        rereads.iter().for_each(|name| self.start(name, None, cancel));
+        wait
+    }
+
+    /// Starts a session: a run for a `trigger`, and otherwise narrowed reads alone.
+    fn start(&mut self, name: &str, trigger: Option<Trigger>, cancel: &CancellationToken) {
+        let Some(slot) = self.slots.get_mut(name) else { return };
+        let askers = if trigger.is_some() { std::mem::take(&mut slot.askers) } else { Vec::new() };
+        let claim = if askers.is_empty() { Claim::After(slot.record.epoch) } else { Claim::Urgent };
+        let (cancel, force) = (cancel.child_token(), askers.iter().any(|asker| asker.force));
+        let request = trigger.map(|trigger| Request {
+            trigger,
+            claim,
+            force,
+            cancel: cancel.clone(),
+            counts: watch::Sender::default(),
+        });
+        let counts = request.as_ref().map(|request| request.counts.subscribe());
+        slot.active = Some(Active {
+            counts,
+            cancel: cancel.clone(),
+            askers,
+            purges: slot.purges.take(trigger.is_some()),
+        });
+
+        let (engine, state, job) = (self.engine.clone(), self.state.clone(), slot.job.clone());
+        let task = self.sessions.spawn(async move {
+            Ok(match request {
+                Some(request) => engine
+                    .run(&state, &job, &request)
+                    .await?
+                    .map(|report| Outcome::Ran(report.into())),
+                None => {
+                    engine.reread(&state, &job, claim, &cancel).await?.then_some(Outcome::Reread)
+                }
+            }
+            .unwrap_or(Outcome::Taken))
+        });
+        self.tasks.insert(task.id(), name.to_owned());
     }
 
     async fn finish(
         &mut self,
-        ended: Result<(Id, Result<Option<Report>>), JoinError>,
+        ended: Result<(Id, Result<Outcome>), JoinError>,
         announce: &mut impl FnMut(&Report),
-    ) {
-        let id = ended.as_ref().map_or_else(JoinError::id, |(id, _)| *id);
-        let Some(name) = self.running.remove(&id) else { return };
-        match &ended {
-            Ok((_, Ok(Some(report)))) => announce(report),
-            Ok((_, Ok(None))) => tracing::debug!(job = name, "another process has the job"),
-            Ok((_, Err(error))) => tracing::error!(job = name, %error, "cannot begin a run"),
-            Err(error) => tracing::error!(job = name, %error, "a run crashed"),
+    ) -> Result<()> {
+        let (id, outcome) =
+            ended.unwrap_or_else(|crash| (crash.id(), Err(Error::permanent(crash))));
+        let Some(slot) = self.tasks.remove(&id).and_then(|name| self.slots.get_mut(&name)) else {
+            return Ok(());
+        };
+        let Some(Active { askers, mut purges, .. }) = slot.active.take() else { return Ok(()) };
+        match outcome {
+            Ok(Outcome::Reread) => {}
+            Ok(Outcome::Ran(report)) => {
+                announce(&report);
+                if !matches!(report.status, Status::Ok | Status::Held) {
+                    slot.purges.merge(purges.take(false));
+                }
+                askers.into_iter().for_each(|asker| _ = asker.reply.send(Ok(*report.clone())));
+            }
+            Ok(Outcome::Taken) => {
+                slot.askers.extend(askers);
+                slot.purges.merge(purges);
+                slot.rest(SHORT_REST);
+            }
+            Err(error) => {
+                tracing::error!(job = slot.job.name, %error, "cannot work on the job");
+                askers.into_iter().for_each(|asker| _ = asker.reply.send(Err(error.clone())));
+                slot.purges.merge(purges);
+                slot.rest(REST);
+            }
         }
-        let record = self.state.record(&name).await;
-        let Some(slot) = self.slots.get_mut(&name) else { return };
-        if record.is_err() || !matches!(ended, Ok((_, Ok(Some(_))))) {
-            slot.not_before = Instant::now() + REST;
-        }
-        slot.record = record.unwrap_or_else(|_| slot.record.clone());
-        self.replan(&name);
+        slot.record = self.state.record(&slot.job.name).await?;
+        slot.replan(self.since, Utc::now());
+        Ok(())
     }
 
-    async fn read_changes(&mut self) -> Result<()> {
+    async fn obey(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Run(name, asker) => {
+                let Some(slot) = self.slots.get_mut(&name) else { return Ok(()) };
+                slot.askers.push(asker);
+            }
+            Command::Cancel(name, reply) => {
+                let Some(slot) = self.slots.get_mut(&name) else { return Ok(()) };
+                let run = slot.active.as_ref().filter(|active| active.counts.is_some());
+                run.inspect(|run| run.cancel.cancel());
+                _ = reply.send(run.is_some() || !slot.askers.is_empty());
+                let cancelled = Error::permanent("the run was cancelled before it began");
+                slot.askers
+                    .drain(..)
+                    .for_each(|asker| _ = asker.reply.send(Err(cancelled.clone())));
+            }
+            Command::Look(reply) => {
+                self.read_records().await?;
+                _ = reply.send(());
+            }
+            Command::Progress(reply) => {
+                let counts = |slot: &Slot| {
+                    Some((slot.job.name.clone(), *slot.active.as_ref()?.counts.as_ref()?.borrow()))
+                };
+                _ = reply.send(self.slots.values().filter_map(counts).collect());
+            }
+        }
+        Ok(())
+    }
+
+    async fn read_records(&mut self) -> Result<()> {
         for (name, record) in self.state.changed_records(&mut self.mark).await? {
-            if let Some(slot) = self.slots.get_mut(&name)
-                && slot.record != record
-            {
+            if let Some(slot) = self.slots.get_mut(&name).filter(|slot| slot.record != record) {
                 slot.record = record;
-                self.replan(&name);
+                slot.replan(self.since, Utc::now());
+            }
+        }
+        Ok(())
+    }
+
+    async fn read_purges(&mut self) -> Result<()> {
+        let step =
+            self.tail.advance(&self.state).await.inspect_err(|_| self.tail.forgive_gaps())?;
+        for (logged, cache) in step.ready {
+            for slot in self.slots.values_mut().filter(|slot| slot.job.cache == cache) {
+                logged
+                    .purge
+                    .reach(&slot.job)
+                    .inspect(|reach| slot.purges.note(logged.version, reach));
             }
         }
         Ok(())
     }
 
     fn replan_all(&mut self) {
-        let engine = self.engine.clone();
-        engine.catalog().jobs.iter().for_each(|job| self.replan(&job.name));
-    }
-
-    fn replan(&mut self, name: &str) {
-        let is_running = self.running.values().any(|running| running == name);
-        if let Some(slot) = self.slots.get_mut(name).filter(|_| !is_running) {
-            slot.due = next_due(&slot.job, &slot.record, self.since, Utc::now());
-        }
+        self.slots.values_mut().for_each(|slot| slot.replan(self.since, Utc::now()));
     }
 }

@@ -4,12 +4,14 @@
 //! When the consumer leaves, the task stops the query on the server.
 
 mod mysql;
+mod narrow;
 mod postgres;
 mod postgres_text;
 mod server;
 mod sink;
 mod sqlite;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +19,9 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use crate::config::{Database, SourceConfig};
-use crate::model::{Error, Query, Result, Rows};
+use crate::model::{Dialect, Error, Query, Result, Rows};
+pub use narrow::Narrowing;
+use server::Pool;
 use sink::{Extent, Sink};
 
 /// Chunks of rows between the database and the renderer.
@@ -27,37 +31,77 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Source {
     name: String,
-    database: Database,
+    dialect: Dialect,
+    usual: Backend,
+    primary: Option<Backend>,
     permits: Arc<Semaphore>,
+}
+
+#[derive(Clone)]
+enum Backend {
+    Postgres(Arc<Pool<postgres::Session>>),
+    Mysql(Arc<Pool<mysql::Session>>),
+    Sqlite(PathBuf),
+}
+
+/// How new the rows have to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freshness {
+    /// A replica will do.
+    MayLag,
+    Latest,
 }
 
 impl Source {
     pub fn new(name: &str, config: &SourceConfig) -> Self {
-        let permits = Arc::new(Semaphore::new(config.max_concurrent));
-        Self { name: name.to_owned(), database: config.database.clone(), permits }
+        let backend = |database: &Database| match database {
+            Database::Postgres(server) => Backend::Postgres(Pool::new(server)),
+            Database::Mysql(server) => Backend::Mysql(Pool::new(server)),
+            Database::Sqlite(path) => Backend::Sqlite(path.clone()),
+        };
+        Self {
+            name: name.to_owned(),
+            dialect: config.database.dialect(),
+            usual: backend(&config.database),
+            primary: config.primary.as_ref().map(backend),
+            permits: Arc::new(Semaphore::new(config.max_concurrent)),
+        }
+    }
+
+    /// Whether [`Freshness::MayLag`] reads a replica.
+    pub fn may_lag(&self) -> bool {
+        self.primary.is_some()
     }
 
     /// The rows of `query`. Nothing happens until its columns are asked for.
-    pub fn read(&self, query: &Query) -> Reading {
-        self.prepare(query, Extent::Rows)
+    pub fn read(&self, query: &Query, freshness: Freshness) -> Reading {
+        self.prepare(query, freshness, Extent::Rows)
+    }
+
+    /// At least the latest rows of `query` that `narrowing` describes, and maybe others.
+    pub fn read_narrowed(&self, query: &Query, narrowing: Narrowing) -> Reading {
+        self.prepare(query, Freshness::Latest, Extent::Narrowed(narrowing))
     }
 
     /// The columns of `query`, which the database checks but does not run.
     pub async fn describe(&self, query: &Query) -> Result<Vec<String>> {
-        let mut reading = self.prepare(query, Extent::Columns);
-        let columns = reading.columns().await?;
-        reading.next().await.map(|_| columns)
+        self.prepare(query, Freshness::MayLag, Extent::Columns).only_columns().await
     }
 
-    /// Connects, and does no more.
+    /// Connects, to the primary too, and does no more.
     pub async fn probe(&self) -> Result<()> {
-        self.describe(&Query::parse("select 1", self.database.dialect())?).await.map(drop)
+        let query = Query::parse("select 1", self.dialect)?;
+        if self.may_lag() {
+            self.prepare(&query, Freshness::Latest, Extent::Columns).only_columns().await?;
+        }
+        self.describe(&query).await.map(drop)
     }
 
-    fn prepare(&self, query: &Query, extent: Extent) -> Reading {
+    fn prepare(&self, query: &Query, freshness: Freshness, extent: Extent) -> Reading {
         let (start, started) = oneshot::channel();
         let (queue, rows) = mpsc::channel(QUEUE);
-        let (database, query) = (self.database.clone(), query.clone());
+        let primary = self.primary.as_ref().filter(|_| freshness == Freshness::Latest);
+        let (backend, query) = (primary.unwrap_or(&self.usual).clone(), query.clone());
         let (place, permits) = (format!("source `{}`", self.name), self.permits.clone());
         let task = tokio::spawn(async move {
             let Ok(columns) = started.await else { return Ok(()) };
@@ -66,12 +110,10 @@ impl Source {
                 permit = permits.acquire() => permit,
                 () = sink.abandoned() => return Ok(()),
             };
-            let outcome = match database {
-                Database::Postgres(at) => {
-                    server::read::<postgres::Session>(&at, &query, sink).await
-                }
-                Database::Mysql(at) => server::read::<mysql::Session>(&at, &query, sink).await,
-                Database::Sqlite(path) => sqlite::read(path, query, sink).await,
+            let outcome = match backend {
+                Backend::Postgres(pool) => pool.read(&query, sink).await,
+                Backend::Mysql(pool) => pool.read(&query, sink).await,
+                Backend::Sqlite(path) => sqlite::read(path, query, sink).await,
             };
             outcome.map_err(|error| error.within(place))
         });
@@ -113,6 +155,11 @@ impl Reading {
         self.start = None;
         self.rows.close();
         _ = tokio::time::timeout(STOP_TIMEOUT, self.outcome()).await;
+    }
+
+    async fn only_columns(mut self) -> Result<Vec<String>> {
+        let columns = self.columns().await?;
+        self.next().await.map(|_| columns)
     }
 
     async fn outcome(&mut self) -> Result<()> {

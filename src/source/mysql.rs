@@ -11,14 +11,15 @@ use sqlx::{
     TypeInfo, raw_sql,
 };
 
-use super::server;
+use super::narrow::{self, Class};
+use super::server::{self, Session as _};
 use super::sink::Sink;
 use crate::config::Server;
-use crate::model::{Error, Kind, Query, Result, Retry, json};
+use crate::model::{Dialect, Error, Kind, Query, Result, Retry, json};
 
 /// The server drops a client that does not read for `net_write_timeout`, and a slow cache makes
-/// this one wait.
-const BEGIN: &str = "set session net_write_timeout = 3600;
+/// this one wait. It also cuts `GROUP_CONCAT` and its like short, by default at 1 KB.
+const BEGIN: &str = "set session net_write_timeout = 3600, group_concat_max_len = 1073741824;
     set session transaction read only; start transaction";
 const WHO: &str = "select cast(connection_id() as unsigned), concat(@@hostname, ':', @@port)";
 
@@ -34,14 +35,16 @@ impl server::Session for Session {
             .pipes_as_concat(false)
             .no_engine_substitution(false)
             .charset("utf8mb4")
+            // A cached statement would keep its columns when its table changes.
+            .statement_cache_capacity(0)
             .timezone(String::from("+00:00"));
-        if let Some(username) = &server.username {
+        if let Some(username) = &server.login.username {
             options = options.username(username);
         }
-        if let Some(password) = &server.password {
+        if let Some(password) = &server.login.password {
             options = options.password(password.expose_secret());
         }
-        if let Some(ca_file) = &server.ca_file {
+        if let Some(ca_file) = &server.login.ca_file {
             options = options.ssl_ca(ca_file);
             if matches!(options.get_ssl_mode(), MySqlSslMode::Preferred | MySqlSslMode::Required) {
                 options = options.ssl_mode(MySqlSslMode::VerifyIdentity);
@@ -57,14 +60,17 @@ impl server::Session for Session {
 
     async fn stream(&mut self, query: &Query, sink: &mut Sink) -> Result<()> {
         let sql = AssertSqlSafe(query.sql()).into_sql_str();
-        let statement = self.0.prepare(sql.clone()).await.map_err(Self::explain)?;
-        let names = statement.columns().iter().map(|column| column.name().to_owned()).collect();
+        let statement = self.0.prepare(sql).await.map_err(Self::explain)?;
+        let names: Vec<_> =
+            statement.columns().iter().map(|column| column.name().to_owned()).collect();
+        let class = |column: usize| class(&statement.columns()[column]);
+        let sql = narrow::sql(Dialect::Mysql, query, sink.narrowing(), &names, class);
         let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
         let mut forms = Vec::new();
         for column in statement.columns() {
             forms.push(self.form(query, column).await.map_err(Self::explain)?);
         }
-        let mut stream = raw_sql(sql).fetch(&mut self.0);
+        let mut stream = raw_sql(AssertSqlSafe(sql)).fetch(&mut self.0);
         while let Some(row) = stream.try_next().await.map_err(Self::explain)? {
             for (column, form) in forms.iter().enumerate() {
                 let text: Option<&[u8]> = row.try_get_unchecked(column).map_err(Error::passing)?;
@@ -74,6 +80,8 @@ impl server::Session for Session {
                 sink.send(&mut rows).await?;
             }
         }
+        drop(stream);
+        self.refuse_cut_values().await?;
         sink.send(&mut rows).await
     }
 
@@ -87,6 +95,10 @@ impl server::Session for Session {
             Err(sqlx::Error::Database(error)) if number(&*error) == NO_SUCH_THREAD => Ok(()),
             outcome => outcome.map(drop),
         }
+    }
+
+    async fn end(&mut self) -> sqlx::Result<()> {
+        raw_sql("rollback").execute(&mut self.0).await.map(drop)
     }
 
     async fn close(self) -> sqlx::Result<()> {
@@ -115,13 +127,17 @@ impl Session {
         let info = column.type_info();
         // By name, text with a `_bin` collation looks like bytes. This goes by the character set.
         if <str as Type<MySql>>::compatible(info) {
-            let is_json = query.makes_json(column.name()) || self.is_checked_json(column).await?;
-            return Ok(if is_json { Form::Json } else { Form::Text });
+            return if query.makes_json(column.name()) {
+                Ok(Form::Json)
+            } else {
+                self.text_form(column).await
+            };
         }
         Ok(match info.name().trim_end_matches(" UNSIGNED") {
             "BOOLEAN" | "TINYINT" | "SMALLINT" | "MEDIUMINT" | "INT" | "BIGINT" | "DECIMAL"
             | "FLOAT" | "DOUBLE" | "YEAR" => Form::Number,
-            "BIT" => Form::Bits,
+            "BIT" if column.origin().table_column().is_some() => Form::Bits,
+            "BIT" => Form::BitsOrDigits,
             "JSON" => Form::Json,
             "DATETIME" => Form::Timestamp(""),
             "TIMESTAMP" => Form::Timestamp("+00:00"),
@@ -131,24 +147,63 @@ impl Session {
     }
 
     /// MariaDB's JSON is binary-collated text with a `json_valid` check, which only the catalog
-    /// shows.
-    async fn is_checked_json(&mut self, column: &MySqlColumn) -> sqlx::Result<bool> {
-        let origin = column.origin();
-        let Some(origin) = origin.table_column().filter(|_| column.type_info().name() == "BLOB")
-        else {
-            return Ok(false);
-        };
-        let (schema, table) = origin.table.split_once('.').unwrap_or_default();
-        let checks = sqlx::query(
-            "select 1 from information_schema.check_constraints
-             where constraint_schema = ? and table_name = ? and check_clause = ?",
-        );
-        let clause = format!("json_valid(`{}`)", origin.name.replace('`', "``"));
-        match checks.bind(schema).bind(table).bind(clause).fetch_optional(&mut self.0).await {
-            // MySQL's catalog has no such column, and its JSON is a type of its own.
-            Err(sqlx::Error::Database(_)) => Ok(false),
-            check => Ok(check?.is_some()),
+    /// shows. Through a view, a subquery or a union, not even that is left.
+    async fn text_form(&mut self, column: &MySqlColumn) -> sqlx::Result<Form> {
+        if column.type_info().name() != "BLOB" {
+            return Ok(Form::Text);
         }
+        let origin = column.origin();
+        let (table, name) =
+            origin.table_column().map_or(("", ""), |origin| (&origin.table, &origin.name));
+        let (schema, table) = table.split_once('.').unwrap_or_default();
+        let catalog = sqlx::query_as(
+            "select (select count(*) from information_schema.check_constraints
+                     where constraint_schema = ? and table_name = ? and check_clause = ?),
+                    (select count(*) from information_schema.tables
+                     where table_schema = ? and table_name = ? and table_type <> 'VIEW')",
+        );
+        let clause = format!("json_valid(`{}`)", name.replace('`', "``"));
+        match catalog
+            .bind(schema)
+            .bind(table)
+            .bind(clause)
+            .bind(schema)
+            .bind(table)
+            .fetch_one(&mut self.0)
+            .await
+        {
+            Ok((1_i64.., _)) => Ok(Form::Json),
+            Ok((_, 0_i64)) => Ok(Form::DocumentOrText),
+            // MySQL's catalog has no such column, and its JSON is a type of its own.
+            Ok(_) | Err(sqlx::Error::Database(_)) => Ok(Form::Text),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A value that outgrows a limit of the server's is cut or made NULL, with only a warning.
+    async fn refuse_cut_values(&mut self) -> Result<()> {
+        for warning in
+            raw_sql("show warnings").fetch_all(&mut self.0).await.map_err(Self::explain)?
+        {
+            if matches!(warning.try_get_unchecked::<&str, _>(1), Ok("1260" | "1301")) {
+                let message: &str = warning.try_get_unchecked(2).map_err(Self::explain)?;
+                return Err(Error::permanent(message)
+                    .help("raise the server's `max_allowed_packet`, or use type = \"array\""));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn class(column: &MySqlColumn) -> Class {
+    match column.type_info().name().trim_end_matches(" UNSIGNED") {
+        _ if <str as Type<MySql>>::compatible(column.type_info()) => Class::Text,
+        "BOOLEAN" | "TINYINT" | "SMALLINT" | "MEDIUMINT" | "INT" | "BIGINT" | "DECIMAL" => {
+            Class::Exact
+        }
+        "DATE" => Class::Date,
+        "BINARY" | "VARBINARY" => Class::Bytes,
+        _ => Class::Other,
     }
 }
 
@@ -161,7 +216,11 @@ enum Form {
     Number,
     /// A `BIT` column: an unsigned integer, as big-endian bytes.
     Bits,
+    /// An expression of type `BIT`. For some, the servers send the number's digits instead.
+    BitsOrDigits,
     Json,
+    /// It counts as JSON where it is an object or an array.
+    DocumentOrText,
     /// A date and a time, and the offset to put after them.
     Timestamp(&'static str),
     Text,
@@ -178,7 +237,8 @@ impl Form {
                     text.windows(2).take_while(|pair| matches!(pair, [b'0', b'0'..=b'9']));
                 (&text[padding.count()..], Kind::Json)
             }
-            Self::Bits => {
+            Self::BitsOrDigits if text.iter().all(u8::is_ascii_digit) => (text, Kind::Json),
+            Self::Bits | Self::BitsOrDigits => {
                 let number = text.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
                 out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
                 return Kind::Json;
@@ -188,7 +248,10 @@ impl Form {
                 (offset.as_bytes(), Kind::Text)
             }
             Self::Json => (text, json::kind_of_document(text)),
-            Self::Text => (text, Kind::Text),
+            Self::DocumentOrText if matches!(text.first(), Some(b'{' | b'[')) => {
+                (text, json::kind_of_document(text))
+            }
+            Self::Text | Self::DocumentOrText => (text, Kind::Text),
             Self::Bytes => (text, Kind::Bytes),
         };
         out.extend_from_slice(bytes);

@@ -6,14 +6,15 @@
 use futures_util::TryStreamExt;
 use secrecy::ExposeSecret;
 use sqlx::error::DatabaseError;
-use sqlx::postgres::{PgConnectOptions, PgConnection, PgRow, PgSslMode};
+use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection, PgRow, PgSslMode};
 use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Row, raw_sql};
 
+use super::narrow::{self, Class};
 use super::postgres_text::Form;
 use super::server;
 use super::sink::Sink;
 use crate::config::Server;
-use crate::model::{Error, Kind, Query, Result, Retry};
+use crate::model::{Dialect, Error, Kind, Query, Result, Retry};
 
 /// Pins the settings that decide how values are written, and names the transaction.
 const BEGIN: &str = "begin read only;
@@ -31,13 +32,13 @@ impl server::Session for Session {
         if options.get_application_name().is_none() {
             options = options.application_name("preheat");
         }
-        if let Some(username) = &server.username {
+        if let Some(username) = &server.login.username {
             options = options.username(username);
         }
-        if let Some(password) = &server.password {
+        if let Some(password) = &server.login.password {
             options = options.password(password.expose_secret());
         }
-        if let Some(ca_file) = &server.ca_file {
+        if let Some(ca_file) = &server.login.ca_file {
             options = options.ssl_root_cert(ca_file);
             if matches!(options.get_ssl_mode(), PgSslMode::Prefer | PgSslMode::Require) {
                 options = options.ssl_mode(PgSslMode::VerifyFull);
@@ -52,9 +53,15 @@ impl server::Session for Session {
     }
 
     async fn stream(&mut self, query: &Query, sink: &mut Sink) -> Result<()> {
-        let (names, forms) = self.describe(query).await.map_err(Self::explain)?;
+        let (names, types) = self.describe(query).await.map_err(Self::explain)?;
+        let mut forms = Vec::new();
+        for &oid in &types {
+            forms.push(self.form(oid).await.map_err(Self::explain)?);
+        }
+        let class = |column: usize| class(types[column], &forms[column]);
+        let sql = narrow::sql(Dialect::Postgres, query, sink.narrowing(), &names, class);
         let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
-        let mut stream = raw_sql(AssertSqlSafe(query.sql())).fetch(&mut self.0);
+        let mut stream = raw_sql(AssertSqlSafe(sql)).fetch(&mut self.0);
         while let Some(row) = stream.try_next().await.map_err(Self::explain)? {
             for (column, form) in forms.iter().enumerate() {
                 let text = row.try_get_raw(column).map_err(Error::passing)?;
@@ -81,8 +88,11 @@ impl server::Session for Session {
         self.ask(sql).await.map(drop)
     }
 
-    async fn close(mut self) -> sqlx::Result<()> {
-        raw_sql("rollback").execute(&mut self.0).await?;
+    async fn end(&mut self) -> sqlx::Result<()> {
+        raw_sql("rollback").execute(&mut self.0).await.map(drop)
+    }
+
+    async fn close(self) -> sqlx::Result<()> {
         self.0.close().await
     }
 
@@ -104,8 +114,8 @@ impl Session {
         rows.into_iter().next().ok_or(sqlx::Error::RowNotFound)
     }
 
-    /// The columns' names and forms. The locks that this takes keep them so for the transaction.
-    async fn describe(&mut self, query: &Query) -> sqlx::Result<(Vec<String>, Vec<Form>)> {
+    /// The columns' names and types. The locks that this takes keep them so for the transaction.
+    async fn describe(&mut self, query: &Query) -> sqlx::Result<(Vec<String>, Vec<u32>)> {
         // The join yields one row of NULLs, since sqlx shows columns only on a row. The bare query
         // comes first so that a syntax error is reported as in the query, and not in the join.
         let sql = query.sql();
@@ -115,12 +125,10 @@ impl Session {
                  select q.* from (select 1) one left join (select * from ({sql}\n) q limit 0) q on true"
             ))
             .await?;
-        let (mut names, mut forms) = (Vec::new(), Vec::new());
-        for column in row.columns() {
-            names.push(column.name().to_owned());
-            forms.push(self.form(column.type_info().oid().map_or(0, |oid| oid.0)).await?);
-        }
-        Ok((names, forms))
+        let column = |column: &PgColumn| {
+            (column.name().to_owned(), column.type_info().oid().map_or(0, |oid| oid.0))
+        };
+        Ok(row.columns().iter().map(column).unzip())
     }
 
     /// The form of a type, looking through domains and into arrays.
@@ -144,5 +152,17 @@ impl Session {
         } else {
             Ok(Form::Text)
         }
+    }
+}
+
+fn class(oid: u32, form: &Form) -> Class {
+    match (oid, form) {
+        (20 | 21 | 23 | 1700, _) => Class::Exact,
+        (25 | 1043, _) => Class::Text,
+        (2950, _) => Class::Uuid,
+        (1082, _) => Class::Date,
+        (17, _) => Class::Bytes,
+        (_, Form::Text) => Class::Printed,
+        _ => Class::Other,
     }
 }

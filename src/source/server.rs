@@ -1,8 +1,10 @@
 //! What reading PostgreSQL and reading MySQL have in common: connecting, stopping, and errors.
 
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use sqlx::error::DatabaseError;
+use tokio::time::{Instant, timeout};
 
 use super::sink::Sink;
 use crate::config::Server;
@@ -10,8 +12,14 @@ use crate::model::{Error, Query, Result, Retry};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// How long a connection is kept after a narrowed read. They come in bursts, and logging in costs
+/// the server many times what such a read does.
+const LINGER: Duration = Duration::from_secs(10);
+/// How long a kept connection may take to show that it still works.
+const REUSE_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// One connection to a database server.
-pub(super) trait Session: Sized {
+pub(super) trait Session: Sized + Send + 'static {
     /// Tells a session from every other, even behind a load balancer.
     type Id;
 
@@ -25,53 +33,101 @@ pub(super) trait Session: Sized {
     /// Stops the query of another session.
     async fn stop(&mut self, other: Self::Id) -> sqlx::Result<()>;
 
-    async fn close(self) -> sqlx::Result<()>;
+    /// Ends the transaction.
+    async fn end(&mut self) -> sqlx::Result<()>;
+
+    fn close(self) -> impl Future<Output = sqlx::Result<()>> + Send;
 
     fn retry(error: &dyn DatabaseError) -> Retry;
 
     /// The failure in the database's own words.
     fn explain(error: sqlx::Error) -> Error {
         match error {
-            sqlx::Error::Database(error) => Error::new(Self::retry(&*error), error.message()),
+            sqlx::Error::Database(error) => {
+                let hint = error.try_downcast_ref().and_then(sqlx::postgres::PgDatabaseError::hint);
+                Error {
+                    help: hint.map(str::to_owned),
+                    ..Error::new(Self::retry(&*error), error.message())
+                }
+            }
             sqlx::Error::Io(error) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
                 Error::passing("the server closed the connection")
             }
             sqlx::Error::Io(error) => Error::passing(error),
-            sqlx::Error::Tls(_) | sqlx::Error::Configuration(_) => Error::permanent(error),
+            sqlx::Error::Tls(error) | sqlx::Error::Configuration(error) => Error::permanent(error),
             error => Error::passing(error),
         }
     }
 }
 
-pub(super) async fn read<S: Session>(server: &Server, query: &Query, mut sink: Sink) -> Result<()> {
-    let opening = async {
-        let mut session = connect::<S>(server).await?;
-        let id = session.begin().await.map_err(S::explain)?;
-        Ok::<_, Error>((session, id))
-    };
-    let (mut session, id) = tokio::select! {
-        opened = opening => opened?,
-        () = sink.abandoned() => return Err(Sink::unwanted()),
-    };
-    let (abandoned, is_abandoned) = (sink.abandoned(), sink.watcher());
-    let outcome = tokio::select! {
-        outcome = session.stream(query, &mut sink) => outcome,
-        () = abandoned => Err(Sink::unwanted()),
-    };
-    if is_abandoned() && outcome.is_err() {
-        // A server notices a closed connection only when it next has a row to send.
-        drop(session);
-        let stopping = async {
-            let mut other = connect::<S>(server).await?;
-            other.stop(id).await.and(other.close().await).map_err(S::explain)
-        };
-        if let Err(error) = stopping.await {
-            tracing::warn!(%error, "a query that is no longer wanted may still be running");
-        }
-    } else {
-        _ = tokio::time::timeout(CONNECT_TIMEOUT, session.close()).await;
+/// A server, and the connections to it that are not in use.
+pub(super) struct Pool<S> {
+    server: Server,
+    idle: Mutex<Vec<(S, Instant)>>,
+}
+
+impl<S: Session> Pool<S> {
+    pub fn new(server: &Server) -> Arc<Self> {
+        Arc::new(Self { server: server.clone(), idle: Mutex::default() })
     }
-    outcome
+
+    pub async fn read(self: Arc<Self>, query: &Query, mut sink: Sink) -> Result<()> {
+        let (mut session, id) = tokio::select! {
+            opened = self.begin() => opened?,
+            () = sink.abandoned() => return Err(Sink::unwanted()),
+        };
+        let (abandoned, is_abandoned) = (sink.abandoned(), sink.watcher());
+        let outcome = tokio::select! {
+            outcome = session.stream(query, &mut sink) => outcome,
+            () = abandoned => Err(Sink::unwanted()),
+        };
+        if is_abandoned() && outcome.is_err() {
+            // A server notices a closed connection only when it next has a row to send.
+            drop(session);
+            if let Err(error) = self.stop(id).await {
+                tracing::warn!(%error, "a query that is no longer wanted may still be running");
+            }
+        } else if matches!(timeout(CONNECT_TIMEOUT, session.end()).await, Ok(Ok(()))) {
+            match sink.narrowing() {
+                Some(_) => self.keep(session),
+                None => _ = timeout(CONNECT_TIMEOUT, session.close()).await,
+            }
+        }
+        outcome
+    }
+
+    async fn begin(&self) -> Result<(S, S::Id)> {
+        let kept = self.idle().pop();
+        if let Some((mut session, _)) = kept
+            && let Ok(Ok(id)) = timeout(REUSE_TIMEOUT, session.begin()).await
+        {
+            return Ok((session, id));
+        }
+        let mut session = connect::<S>(&self.server).await?;
+        let id = session.begin().await.map_err(S::explain)?;
+        Ok((session, id))
+    }
+
+    async fn stop(&self, id: S::Id) -> Result<()> {
+        let mut other = connect::<S>(&self.server).await?;
+        other.stop(id).await.and(other.close().await).map_err(S::explain)
+    }
+
+    fn keep(self: Arc<Self>, session: S) {
+        self.idle().push((session, Instant::now()));
+        tokio::spawn(async move {
+            tokio::time::sleep(LINGER).await;
+            let old: Vec<_> =
+                self.idle().extract_if(.., |(_, since)| since.elapsed() >= LINGER).collect();
+            for (session, _) in old {
+                _ = timeout(CONNECT_TIMEOUT, session.close()).await;
+            }
+        });
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<(S, Instant)>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 async fn connect<S: Session>(server: &Server) -> Result<S> {

@@ -2,13 +2,14 @@
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::Narrowing;
 use crate::model::{Error, Result, Rows};
 
 /// How much of a query's result is wanted.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Extent {
     Columns,
     Rows,
+    Narrowed(Narrowing),
 }
 
 pub(super) struct Sink {
@@ -26,12 +27,16 @@ impl Sink {
         Self { extent, columns: Some(columns), queue }
     }
 
+    pub fn narrowing(&self) -> Option<&Narrowing> {
+        if let Extent::Narrowed(narrowing) = &self.extent { Some(narrowing) } else { None }
+    }
+
     /// Announces the columns. Returns a buffer for the rows, if they are wanted.
     pub fn begin(&mut self, columns: Vec<String>) -> Result<Option<Rows>> {
         if columns.is_empty() {
             return Err(Error::permanent("the query returns no columns").help("write a SELECT"));
         }
-        let rows = (self.extent == Extent::Rows).then(|| Rows::new(columns.len()));
+        let rows = (!matches!(self.extent, Extent::Columns)).then(|| Rows::new(columns.len()));
         if let Some(sender) = self.columns.take() {
             _ = sender.send(columns);
         }

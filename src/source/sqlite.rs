@@ -9,8 +9,9 @@ use chrono::{DateTime, NaiveDateTime, SecondsFormat};
 use rusqlite::types::ValueRef;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use super::narrow::{self, Class};
 use super::sink::Sink;
-use crate::model::{Error, Kind, Query, Result, Retry, json};
+use crate::model::{Dialect, Error, Kind, Query, Result, Retry, json};
 
 /// Steps of SQLite's virtual machine between two looks at whether the rows are still wanted.
 const STEPS: i32 = 10_000;
@@ -30,12 +31,18 @@ fn stream(path: &Path, query: &Query, mut sink: Sink) -> Result<()> {
     })?;
     connection.progress_handler(STEPS, Some(sink.watcher())).map_err(explain)?;
 
-    let mut statement = connection.prepare(query.sql()).map_err(explain)?;
+    let statement = connection.prepare(query.sql()).map_err(explain)?;
     let columns: Vec<_> = statement.columns().collect();
     let forms: Vec<_> = columns.iter().map(|column| Form::of(query, column)).collect();
-    let names = columns.iter().map(|column| column.name().to_owned()).collect();
+    let names: Vec<_> = columns.iter().map(|column| column.name().to_owned()).collect();
+    let class = |column: usize| match forms[column] {
+        Form::Timestamp => Class::Other,
+        Form::Json | Form::Text => Class::Dynamic,
+    };
+    let sql = narrow::sql(Dialect::Sqlite, query, sink.narrowing(), &names, class);
     let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
 
+    let mut statement = connection.prepare(&sql).map_err(explain)?;
     let mut cursor = statement.query([]).map_err(explain)?;
     while let Some(row) = cursor.next().map_err(explain)? {
         for (column, form) in forms.iter().enumerate() {
@@ -110,7 +117,11 @@ impl Form {
 
 fn iso_8601(text: &str) -> Option<String> {
     let text = text.replacen(' ', "T", 1);
-    if text.parse::<NaiveDateTime>().is_ok() {
+    if text
+        .parse::<NaiveDateTime>()
+        .or_else(|_| NaiveDateTime::parse_from_str(&text, "%FT%R"))
+        .is_ok()
+    {
         return Some(text);
     }
     let instant = text.parse::<DateTime<chrono::Utc>>().ok()?;

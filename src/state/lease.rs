@@ -1,17 +1,17 @@
-//! Leases: at most one process runs a job at a time.
+//! Leases: at most one process writes a job's keys at a time.
 //!
 //! A lease is one conditional write, timed by the database's clock alone. Its epoch goes into
 //! every later write, so a holder that was frozen past its lease changes nothing.
 
 use std::time::Duration;
 
-use sqlx::any::AnyRow;
-use sqlx::{Row, query, query_scalar};
+use sqlx::{AnyConnection, query};
 
-use super::{State, decode};
-use crate::model::{Error, History, Report, Result};
+use super::record::{COLUMNS, record};
+use super::{JobRecord, State, encode, events, runs};
+use crate::model::{Error, History, Notice, Report, Result, Time};
 
-/// The right to run a job.
+/// The right to write a job's keys.
 #[derive(Clone, Debug)]
 pub struct Lease {
     pub job: String,
@@ -32,67 +32,69 @@ impl Lease {
 pub enum Claim {
     /// Someone is waiting. If the lease is taken, they get it next.
     Urgent,
-    /// A run is due, unless another began after the one with this epoch.
+    /// Work is due, unless the job is paused or has had a lease after the one with this epoch.
     After(i64),
 }
 
-/// A job as the state database knows it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct JobRecord {
-    /// That of the job's latest lease, or 0.
-    pub epoch: i64,
-    pub tenure: Tenure,
-    pub history: History,
+/// What a lease holder has got done.
+#[derive(Debug, Default)]
+pub struct Progress {
+    /// For the keys that it has changed.
+    pub notice: Option<Notice>,
+    /// The purges up to these versions need no more reading, by keys and by a full run.
+    pub reread: i64,
+    pub reloaded: i64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Tenure {
-    #[default]
-    Free,
-    Held,
-    /// The lease ran out: its holder died in a run.
-    Abandoned,
+/// How a lease ends.
+pub struct Release<'a> {
+    pub progress: Progress,
+    pub history: &'a History,
+    /// Whether keys may have changed, or may still, without an event.
+    pub owes_event: bool,
+    /// That of the lease's run, if it had one. It gets its version here.
+    pub report: Option<&'a mut Report>,
 }
 
 impl State {
-    /// Takes the job's lease, if it can be had, and records `report` as its running run.
-    pub async fn begin_run(
+    /// Takes the job's lease, if it can be had, and records `run` as running.
+    pub async fn lease(
         &self,
-        report: &Report,
+        job: &str,
         claim: Claim,
-    ) -> Result<Option<(Lease, History)>> {
+        run: Option<&Report>,
+    ) -> Result<Option<(Lease, JobRecord)>> {
         let after = if let Claim::After(epoch) = claim { epoch } else { -1 };
-        let mut transaction = self.pool.begin().await?;
-        let take = self.sql(
-            "insert into preheat_jobs as job (name, epoch, lease_until, changed_at)
-             values ($1, 1, {now} + $2, {now})
-             on conflict (name) do update
-             set epoch = job.epoch + 1, lease_until = {now} + $2, wanted_until = 0, changed_at = {now}
-             where job.lease_until < {now} and ($3 < 0 or job.epoch = $3 and job.wanted_until < {now})
-             returning epoch, history",
-        );
-        let taken = query(take)
-            .bind(&report.job)
-            .bind(term())
-            .bind(after)
-            .fetch_all(&mut *transaction)
-            .await?;
-        let Some(row) = taken.first() else {
+        let mut write = self.write().await?;
+        self.ensure_job(&mut write, job).await?;
+        let take = self.sql(&format!(
+            "update preheat_jobs
+             set epoch = epoch + 1, lease_until = {{now}} + $2, wanted_until = 0, changed_at = {{now}},
+                 owes_event = case when lease_until > 0 then 1 else owes_event end
+             where name = $1 and lease_until < {{now}}
+               and ($3 < 0 or epoch = $3 and wanted_until < {{now}} and paused_until < {{now}})
+             returning {COLUMNS}"
+        ));
+        let taken = query(take).bind(job).bind(term()).bind(after).fetch_all(&mut *write).await?;
+        let Some((_, record)) = taken.first().map(record).transpose()? else {
             if matches!(claim, Claim::Urgent) {
                 let want = self.sql(
                     "update preheat_jobs set wanted_until = {now} + 2000
                      where name = $1 and wanted_until < {now} + 1000",
                 );
-                query(want).bind(&report.job).execute(&mut *transaction).await?;
+                query(want).bind(job).execute(&mut *write).await?;
             }
-            transaction.commit().await?;
-            return Ok(None);
+            return write.commit().await.map(|()| None);
         };
-        let lease = Lease { job: report.job.clone(), epoch: row.try_get(0)? };
-        let history = decode(&row.try_get::<String, _>(1)?)?;
-        Self::record_start(&mut transaction, &lease, report).await?;
-        transaction.commit().await?;
-        Ok(Some((lease, history)))
+        let lease = Lease { job: job.to_owned(), epoch: record.epoch };
+        if record.owes_event {
+            runs::close_interrupted(&mut write, job).await?;
+        }
+        if let Some(report) = run {
+            runs::begin(&mut write, &lease, report).await?;
+        }
+        write.commit().await?;
+        Ok(Some((lease, record)))
     }
 
     /// Extends the lease. Returns `false` if another process has taken it.
@@ -101,13 +103,7 @@ impl State {
             "update preheat_jobs set lease_until = {now} + $3
              where name = $1 and epoch = $2 and lease_until > 0",
         );
-        let renewed = query(renew)
-            .bind(&lease.job)
-            .bind(lease.epoch)
-            .bind(term())
-            .execute(&self.pool)
-            .await?;
-        Ok(renewed.rows_affected() == 1)
+        Ok(self.execute(query(renew).bind(&lease.job).bind(lease.epoch).bind(term())).await? == 1)
     }
 
     /// Fails if another process has taken the lease.
@@ -119,42 +115,75 @@ impl State {
         }
     }
 
-    pub async fn record(&self, job: &str) -> Result<JobRecord> {
-        let select =
-            self.sql("select epoch, lease_until, history, {now} from preheat_jobs where name = $1");
-        let row = query(select).bind(job).fetch_optional(&self.pool).await?;
-        row.as_ref().map_or_else(|| Ok(JobRecord::default()), record)
+    /// Empties the job's ledger, and replaces its history.
+    pub async fn start_afresh(&self, lease: &Lease, history: &History) -> Result<()> {
+        let mut write = self.write().await?;
+        let replace = query("update preheat_jobs set history = $3 where name = $1 and epoch = $2");
+        if replace
+            .bind(&lease.job)
+            .bind(lease.epoch)
+            .bind(encode(history)?)
+            .execute(&mut *write)
+            .await?
+            .rows_affected()
+            == 0
+        {
+            return Err(Lease::lost());
+        }
+        query("delete from preheat_ledger where job = $1")
+            .bind(&lease.job)
+            .execute(&mut *write)
+            .await?;
+        write.commit().await
     }
 
-    /// The jobs that are leased or have changed `since` the last call, whose mark it moves on.
-    pub async fn changed_records(&self, since: &mut i64) -> Result<Vec<(String, JobRecord)>> {
-        /// A change is stamped a moment before it can be seen.
-        const LATE_COMMIT_MS: i64 = 6000;
-        let now: i64 = query_scalar(self.sql("select {now}")).fetch_one(&self.pool).await?;
-        let select = self.sql(
-            "select epoch, lease_until, history, {now}, name from preheat_jobs
-             where changed_at >= $1 or lease_until > 0",
+    pub async fn advance(&self, lease: &Lease, progress: Progress, now: Time) -> Result<()> {
+        let mut write = self.write().await?;
+        advance(&mut write, lease, progress, now).await?;
+        self.publish(write).await
+    }
+
+    pub async fn release(&self, lease: &Lease, release: Release<'_>, now: Time) -> Result<()> {
+        let mut write = self.write().await?;
+        advance(&mut write, lease, release.progress, now).await?;
+        let free = self.sql(
+            "update preheat_jobs set lease_until = 0, changed_at = {now}, history = $2, owes_event = $3
+             where name = $1 returning version",
         );
-        let rows = query(select).bind(*since).fetch_all(&self.pool).await?;
-        *since = now - LATE_COMMIT_MS;
-        rows.iter().map(|row| Ok((row.try_get(4)?, record(row)?))).collect()
+        let free = sqlx::query_scalar(free).bind(&lease.job).bind(encode(release.history)?);
+        let version: Vec<i64> =
+            free.bind(i64::from(release.owes_event)).fetch_all(&mut *write).await?;
+        if let Some(report) = release.report {
+            report.version = version.into_iter().find(|version| *version > 0);
+            runs::store(&mut write, lease, report).await?;
+        }
+        self.publish(write).await
+    }
+}
+
+async fn advance(
+    connection: &mut AnyConnection,
+    lease: &Lease,
+    progress: Progress,
+    now: Time,
+) -> Result<()> {
+    // The clock is locked before the job, as everywhere.
+    events::append(connection, Vec::from_iter(progress.notice), now).await?;
+    let advance = query(
+        "update preheat_jobs
+         set reread = case when reread < $3 then $3 else reread end,
+             reloaded = case when reloaded < $4 then $4 else reloaded end
+         where name = $1 and epoch = $2",
+    );
+    let advance =
+        advance.bind(&lease.job).bind(lease.epoch).bind(progress.reread).bind(progress.reloaded);
+    if advance.execute(connection).await?.rows_affected() == 1 {
+        Ok(())
+    } else {
+        Err(Lease::lost())
     }
 }
 
 fn term() -> i64 {
     Lease::TERM.as_millis() as i64
-}
-
-fn record(row: &AnyRow) -> Result<JobRecord> {
-    let (until, now): (i64, i64) = (row.try_get(1)?, row.try_get(3)?);
-    let tenure = match until {
-        0 => Tenure::Free,
-        _ if until < now => Tenure::Abandoned,
-        _ => Tenure::Held,
-    };
-    Ok(JobRecord {
-        epoch: row.try_get(0)?,
-        tenure,
-        history: decode(&row.try_get::<String, _>(2)?)?,
-    })
 }

@@ -1,4 +1,4 @@
-//! Storing each job's ledger: an append-only log of compressed chunks of keys.
+//! Storing each job's ledger: append-only logs of compressed chunks of records.
 
 use sqlx::{Row, query};
 
@@ -8,79 +8,93 @@ use crate::model::{Result, words};
 /// Chunks read at once.
 const PAGE: i64 = 16;
 
+/// One of a job's two logs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
-    Added,
-    Dropped,
+pub enum Book {
+    Keys = 0,
+    /// Pairs in the form of [`crate::model::tagging`].
+    Tags = 1,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Change {
+    Added = 0,
+    Dropped = 1,
+}
+
+/// A chunk's place in its log: its lease's epoch, and a count within that lease.
+pub type ChunkId = (i64, i64);
+
 pub struct Chunk {
-    /// Rises along the log.
-    pub id: i64,
+    pub id: ChunkId,
     pub change: Change,
     framed: Vec<u8>,
 }
 
 impl Chunk {
-    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+    pub fn records(&self) -> impl Iterator<Item = &[u8]> {
         words::unframe(&self.framed)
     }
 }
 
-impl Lease {
-    /// The id of the `count`th chunk under this lease: above all of earlier leases.
-    pub fn chunk_id(&self, count: u32) -> i64 {
-        self.epoch << 32 | i64::from(count)
-    }
-}
-
 impl State {
-    /// The next chunks of `job`'s ledger, in order. None are left when this returns none.
-    pub async fn ledger_after(&self, job: &str, id: i64) -> Result<Vec<Chunk>> {
+    /// The next chunks of a log, in order. None are left when this returns none.
+    pub async fn ledger_after(
+        &self,
+        job: &str,
+        book: Book,
+        (epoch, number): ChunkId,
+    ) -> Result<Vec<Chunk>> {
         let select = query(
-            "select id, dropped, keys from preheat_ledger where job = $1 and id > $2 order by id limit $3",
+            "select epoch, number, dropped, records from preheat_ledger
+             where job = $1 and book = $2 and (epoch, number) > ($3, $4) order by epoch, number limit $5",
         );
-        let rows = select.bind(job).bind(id).bind(PAGE).fetch_all(&self.pool).await?;
+        let rows = select
+            .bind(job)
+            .bind(book as i64)
+            .bind(epoch)
+            .bind(number)
+            .bind(PAGE)
+            .fetch_all(&self.pool)
+            .await?;
         let chunk = |row: &sqlx::any::AnyRow| {
             let change =
-                if row.try_get::<i64, _>(1)? == 0 { Change::Added } else { Change::Dropped };
+                if row.try_get::<i64, _>(2)? == 0 { Change::Added } else { Change::Dropped };
             let framed =
-                lz4_flex::block::decompress_size_prepended(row.try_get(2)?).map_err(damaged)?;
-            Ok(Chunk { id: row.try_get(0)?, change, framed })
+                lz4_flex::block::decompress_size_prepended(row.try_get(3)?).map_err(damaged)?;
+            Ok(Chunk { id: (row.try_get(0)?, row.try_get(1)?), change, framed })
         };
         rows.iter().map(chunk).collect()
     }
 
-    /// Appends keys, as [`words::frame`] wrote them, as the `count`th chunk under this lease.
+    /// Appends records, as [`words::frame`] wrote them, as chunk `number` of this lease.
     pub async fn append_to_ledger(
         &self,
         lease: &Lease,
-        count: u32,
+        book: Book,
+        number: i64,
         change: Change,
         framed: &[u8],
     ) -> Result<()> {
         let append = self.sql(
-            "insert into preheat_ledger (job, id, dropped, keys)
-             select name, $3, $4, $5 from preheat_jobs where name = $1 and epoch = $2 {locked}",
+            "insert into preheat_ledger (job, book, epoch, number, dropped, records)
+             select name, $3, epoch, $4, $5, $6 from preheat_jobs where name = $1 and epoch = $2 {locked}",
         );
-        let appended = query(append)
-            .bind(&lease.job)
-            .bind(lease.epoch)
-            .bind(lease.chunk_id(count))
-            .bind(i64::from(change == Change::Dropped))
-            .bind(lz4_flex::block::compress_prepend_size(framed))
-            .execute(&self.pool)
-            .await?;
-        if appended.rows_affected() == 1 { Ok(()) } else { Err(Lease::lost()) }
+        let append =
+            query(append).bind(&lease.job).bind(lease.epoch).bind(book as i64).bind(number);
+        let append =
+            append.bind(change as i64).bind(lz4_flex::block::compress_prepend_size(framed));
+        if self.execute(append).await? == 1 { Ok(()) } else { Err(Lease::lost()) }
     }
 
-    /// Deletes the chunks before `id`, once later ones hold all that they said.
-    pub async fn trim_ledger(&self, lease: &Lease, id: i64) -> Result<()> {
+    /// Deletes the chunks of earlier leases, once this one's hold all that they said.
+    pub async fn trim_ledger(&self, lease: &Lease, book: Book) -> Result<()> {
         let trim = self.sql(
-            "delete from preheat_ledger where job = $1 and id < $3
+            "delete from preheat_ledger where job = $1 and book = $3 and epoch < $2
              and exists (select 1 from preheat_jobs where name = $1 and epoch = $2 {locked})",
         );
-        query(trim).bind(&lease.job).bind(lease.epoch).bind(id).execute(&self.pool).await?;
-        Ok(())
+        self.execute(query(trim).bind(&lease.job).bind(lease.epoch).bind(book as i64))
+            .await
+            .map(drop)
     }
 }

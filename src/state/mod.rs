@@ -1,26 +1,38 @@
-//! The state database: the durable authority on leases, runs and ledgers.
+//! The state database: the durable authority on leases, runs, ledgers, purges and events.
 //!
 //! One set of statements serves SQLite and PostgreSQL. They differ only in how they tell the time.
 
+mod events;
 mod lease;
 mod ledger;
+mod purges;
+mod record;
 mod runs;
+mod trim;
+mod write;
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::migrate::MigrateError;
 use sqlx::{AnyConnection, AnyPool, AssertSqlSafe, ConnectOptions, Connection, raw_sql};
+use tokio::sync::{Mutex, watch};
 
-pub use lease::{Claim, JobRecord, Lease, Tenure};
-pub use ledger::{Change, Chunk};
+pub use events::Stored;
+pub use lease::{Claim, Lease, Progress, Release};
+pub use ledger::{Book, Change, Chunk, ChunkId};
+pub use purges::{Applied, Control, Logged, Position};
+pub use record::{JobRecord, Pause, Tenure};
+pub use write::Changes;
+use write::insert;
 
 use crate::config::StateConfig;
 use crate::model::{Error, Result};
 
-const CONNECTIONS: u32 = 4;
+const CONNECTIONS: u32 = 6;
 /// For a connection, and for a lock that another process holds.
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -51,6 +63,9 @@ const POSTGRES: Dialect = Dialect {
 pub struct State {
     pool: AnyPool,
     dialect: &'static Dialect,
+    /// Where the database has one writer at a time, the queue of this process's.
+    turns: Option<Arc<Mutex<()>>>,
+    written: watch::Sender<()>,
 }
 
 impl State {
@@ -76,6 +91,9 @@ impl State {
             MigrateError::VersionMissing(_) => {
                 cannot_open(config, "a later release of preheat wrote it").help("upgrade preheat")
             }
+            MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => {
+                cannot_open(config, cause(&error))
+            }
             error => cannot_open(config, error),
         })?;
 
@@ -89,7 +107,8 @@ impl State {
             .connect_with(options)
             .await?;
         first.close().await?;
-        Ok(Self { pool, dialect })
+        let turns = matches!(config, StateConfig::Sqlite(_)).then(Arc::default);
+        Ok(Self { pool, dialect, turns, written: watch::Sender::default() })
     }
 
     /// As [`Self::open`], but `None` where nothing has been stored yet, so that nothing is made.
@@ -107,12 +126,38 @@ impl State {
         if used { Self::open(config).await.map(Some) } else { Ok(None) }
     }
 
+    /// Fails if the database could not be opened or made. It makes nothing.
+    pub async fn probe(config: &StateConfig) -> Result<()> {
+        let exists = Self::open_if_used(config).await?.is_some();
+        match config {
+            StateConfig::Sqlite(path) => {
+                let folder = path
+                    .ancestors()
+                    .skip(1)
+                    .find(|folder| folder.exists())
+                    .unwrap_or(Path::new("."));
+                tempfile::tempfile_in(folder).map(drop).map_err(|error| cannot_open(config, error))
+            }
+            StateConfig::Postgres(_) => {
+                let mut connection = connect(config, &options(config)?.0).await?;
+                let may =
+                    sqlx::query("select 1 where has_schema_privilege(current_schema(), 'create')");
+                match may.fetch_optional(&mut connection).await? {
+                    None if !exists => {
+                        Err(cannot_open(config, "the user may not create tables in its schema"))
+                    }
+                    _ => Ok(()),
+                }
+            }
+        }
+    }
+
     pub async fn close(&self) {
         self.pool.close().await;
     }
 
     /// A statement, with the database's own words for `{now}` and `{locked}`.
-    fn sql(&self, text: &'static str) -> AssertSqlSafe<String> {
+    fn sql(&self, text: &str) -> AssertSqlSafe<String> {
         AssertSqlSafe(
             text.replace("{now}", self.dialect.now).replace("{locked}", self.dialect.locked),
         )

@@ -276,6 +276,13 @@ fn the_documented_acl_is_enough(redis: &Redis) {
     project.run(&["plan"]).expect(0);
     assert_eq!(counts(&project.warm()), [0, 0, 3100, 100]);
     assert!(redis.each::<i64>(&["TTL"]).values().all(|ttl| *ttl == -1));
+
+    let daemon = project.daemon();
+    project.run(&["purge", "--key", "list:1", "--refresh"]).expect(0).says("0 keys removed");
+    project.run(&["purge", "--job", "set"]).expect(0);
+    daemon.report("set", |report| report["status"] == "ok");
+    daemon.stop().hides("WARN").hides("ERROR");
+    assert!(crate::events::stream(redis).iter().any(|event| event["prefix"] == "set:"));
 }
 
 fn a_missing_permission_is_named(redis: &Redis) {
@@ -285,6 +292,8 @@ fn a_missing_permission_is_named(redis: &Redis) {
     database.sql("update items set name = 'changed'");
     as_documented_user(redis, &database, &project, &["allkeys", "-hrandfield"]);
     project.run(&["warm"]).expect(1).says("hrandfield").says("grant the user");
+    as_documented_user(redis, &database, &project, &[]);
+    project.run(&["check", "--connect"]).expect(1).says("job `items`").says("NOPERM");
     as_documented_user(redis, &database, &project, &["resetpass", ">other"]);
     project.run(&["warm"]).expect(1).says("authentication failed").hides("PASSWORD");
     assert_eq!(redis.keys().len(), 3);
@@ -386,5 +395,14 @@ fn the_database_number_in_the_url_is_used() {
     let project = Project::new(&database, &redis, &items());
     project.connect(&format!("url = '{}'", database.url()), &format!("url = '{}/5'", redis.url()));
     project.warm();
-    assert!(redis.nodes[0].info("db5").starts_with("keys=4,") && redis.keys().is_empty());
+    let mut fifth = redis.nodes[0].connect();
+    let (value,): (Option<String>,) = redis::pipe()
+        .cmd("SELECT")
+        .arg(5)
+        .ignore()
+        .cmd("GET")
+        .arg("item:1")
+        .query(&mut fifth)
+        .unwrap();
+    assert_eq!((value, redis.call::<u64>(&["DBSIZE"])), (item(1), 0));
 }

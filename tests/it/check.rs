@@ -65,6 +65,7 @@ fn each_mistake_is_one_error_that_names_it() {
         ("ttl = '60'", "needs a unit"),
         ("ttl = 'soon'", "is not a duration"),
         ("ttl = '-1h'", "is not a duration"),
+        ("ttl = -1", "write \"never\""),
         ("ttl = '0s'", "shorter than 100ms"),
         ("ttl = '5M'", "minutes or months"),
         ("ttl = '101 years'", "longer than 100 years"),
@@ -80,6 +81,8 @@ fn each_mistake_is_one_error_that_names_it() {
         ("ttl = 'never'\ntype = 'hash'\nvalue = '{id}'", "not for hashes"),
         ("ttl = 'never'\nvalue = '{id'", "never closed"),
         ("ttl = 'never'\nvalue = '{nme}'", "did you mean `name`?"),
+        ("ttl = 'never'\ntags = ['c:{category}']", "tags uses {category}"),
+        ("ttl = 'never'\n[webhooks.x]\nurl = 'ftp://x'\nsecret = 's'", "start it with https://"),
         ("ttl = 'never'\nomit = ['id', 'name']", "no column is left"),
         ("ttl = 'never'\nsource = 'shpo'", "did you mean `shop`?"),
         ("ttl = 'never'\nprune = 'no'", "true or false"),
@@ -110,6 +113,18 @@ fn each_mistake_is_one_error_that_names_it() {
             .says("= help: ");
         assert_eq!(outcome.stderr.matches("\n  --> ").count(), 1, "{}", outcome.stderr);
     }
+}
+
+#[test]
+fn likely_slips_are_warned_of() {
+    let project = project(&format!("{}ttl = '1h'\nvalue = 'name'", JOB.replace("{id}", "${id}")));
+    project.set("admin.listen = '0.0.0.0:7171'");
+    project
+        .run(&["check"])
+        .expect(0)
+        .says("without the $")
+        .says("write {name}")
+        .says("in the clear");
 }
 
 #[test]
@@ -206,7 +221,7 @@ fn the_configurations_in_the_docs_pass() {
             "preheat.toml",
             page.split("```toml").nth(1).unwrap().split("```").next().unwrap(),
         );
-        Running::start(project.command(&["check"]).env("DB_PASSWORD", "x"))
+        Running::start(project.command(&["check"]).env("DB_PASSWORD", "x").env("HOOK_SECRET", "x"))
             .wait()
             .expect(0)
             .hides("warning");

@@ -91,9 +91,12 @@ fn the_demo_runs_the_example_jobs_anywhere_and_cleans_up() {
         output(Command::new("sh").args(["-c", line]))
     };
     let before = suggested("get product:7");
-    assert!(before.starts_with(r#"{"id":7,"name":"Oak stool 7","#), "{before}");
+    assert!(before.starts_with(r#"{"id":7,"category_id":8,"name":"Oak stool 7","#), "{before}");
     assert_eq!(suggested("zrange bestsellers").lines().count(), 10);
     assert!(suggested("hgetall").contains("4.90") && suggested("plan --diff").contains("memory"));
+    assert!(
+        suggested("purge --tag").contains("201 keys") && suggested("explain").contains("products")
+    );
     wait_for("a price to change", || suggested("get product:7") != before);
 
     let outcome = demo.stop();

@@ -38,7 +38,7 @@ fn it_loads_at_start_keeps_keys_fresh_and_answers_healthz() {
     wait_for("the key to be mended", || redis.get("item:2") == item(2));
 
     let (mut http, mut answer) =
-        (std::net::TcpStream::connect(daemon.address()).unwrap(), String::new());
+        (std::net::TcpStream::connect(("127.0.0.1", project.port)).unwrap(), String::new());
     http.write_all(b"GET /healthz HTTP/1.0\r\n\r\n").unwrap();
     http.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.0 200"), "{answer}");

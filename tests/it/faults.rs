@@ -82,10 +82,10 @@ fn a_cache_that_asks_for_a_password_says_so() {
 fn a_replica_is_named_as_such() {
     let (database, redis) = (Database::with_items(Kind::Sqlite, 3), Redis::start());
     redis.run(&["REPLICAOF", "127.0.0.1", &free_port().to_string()]);
-    Project::new(&database, &redis, &items())
-        .run(&["warm"])
-        .expect(1)
-        .says("point the cache's `url` at the primary");
+    let project = Project::new(&database, &redis, &items());
+    for command in [&["warm"][..], &["check", "--connect"]] {
+        project.run(command).expect(1).says("point the cache's `url` at the primary");
+    }
 }
 
 #[test]
@@ -106,6 +106,19 @@ fn a_load_that_outgrows_maxmemory_fails_with_the_cause_and_keeps_the_old_data() 
     redis.run(&["CONFIG", "SET", "maxmemory", "0"]);
     project.warm();
     assert_eq!(redis.keys().len(), 2 * 8999);
+}
+
+#[test]
+fn a_cache_that_evicts_a_runs_fence_is_named_as_out_of_memory() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 9000), Redis::start());
+    redis.run(&["CONFIG", "SET", "maxmemory-policy", "allkeys-random"]);
+    redis.run(&["CONFIG", "SET", "maxmemory", "8mb"]);
+    let project = Project::new(
+        &database,
+        &redis,
+        &items().replace("id, name", "id, hex(zeroblob(8000)) as name"),
+    );
+    project.run(&["warm"]).expect(1).says("out of memory").says("raise `maxmemory`");
 }
 
 #[test]

@@ -1,12 +1,16 @@
 //! The integration tests, linked as one binary. Each runs the real `preheat` against real servers.
 
+mod api;
 mod caches;
 mod check;
 mod chinook;
 mod commands;
 mod daemon;
+mod events;
 mod faults;
 mod promises;
+mod purges;
+mod race;
 mod sources;
 mod state;
 mod support;

@@ -179,6 +179,69 @@ fn only_its_own_keys_are_removed() {
 }
 
 #[test]
+fn only_its_own_keys_on_another_server_a_job_starts_afresh() {
+    let (database, old, new) =
+        (Database::with_items(Kind::Sqlite, 10), Redis::start(), Redis::start());
+    let project = Project::new(&database, &old, &items());
+    project.warm();
+    database.sql("delete from items where id = 10");
+    new.run(&["MSET", "item:1", "the application's", "item:10", "the application's"]);
+    project.connect(&format!("url = '{}'", database.url()), &format!("url = '{}'", new.url()));
+    project.run(&["plan", "--force"]).expect(0).says("0 to remove");
+    assert_eq!(project.daemon().report("items", |_| true)["status"], "failed");
+    project.run(&["warm", "--force"]).expect(0);
+    assert_eq!(new.get("item:10").unwrap(), "the application's");
+}
+
+#[test]
+fn only_its_own_keys_one_that_another_job_names_exactly_stays() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 10), Redis::start());
+    let exact = "[jobs.top]\nquery = 'select 1 as id'\nkey = 'item:10'\nttl = 'never'";
+    let project = Project::new(&database, &redis, &(items() + exact));
+    project.run(&["warm", "--force"]).expect(0);
+    database.sql("delete from items where id = 10");
+    project.run(&["warm", "items"]).expect(0);
+    assert!(redis.get("item:10").is_some());
+}
+
+#[test]
+fn a_failure_keeps_the_last_good_data_a_run_that_finds_other_rows_does_not_end_a_hold() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 1000), Redis::start());
+    let project = Project::new(&database, &redis, &format!("{}hold = '0s'", items()));
+    project.warm();
+    for (condition, status) in [("id <= 400", 1), ("id > 700", 1), ("id > 750", 0)] {
+        project.jobs(&format!(
+            "{}hold = '0s'",
+            items().replace("from items", &format!("from items where {condition}"))
+        ));
+        project.run(&["warm"]).expect(status);
+        assert_eq!(redis.keys().len(), if status == 0 { 250 } else { 1000 });
+    }
+}
+
+#[test]
+fn gentle_large_values_that_have_shrunk_are_read_a_few_at_a_time() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 200), Redis::start());
+    let project = Project::new(
+        &database,
+        &redis,
+        &items().replace("id, name", "id, hex(zeroblob(100000)) as name"),
+    );
+    project.warm();
+    project.jobs(&items());
+    let commands =
+        crate::faults::record(&redis, || assert_eq!(counts(&project.warm()), [0, 200, 0, 0]));
+    assert_eq!(
+        commands
+            .iter()
+            .filter(|command| command.name == "MGET")
+            .map(|command| command.words - 1)
+            .max(),
+        Some(2)
+    );
+}
+
+#[test]
 fn only_its_own_keys_a_refused_key_never_enters_the_ledger() {
     let (database, redis) = (Database::with_items(Kind::Sqlite, 10), Redis::start());
     let project = Project::new(&database, &redis, &items());
@@ -280,9 +343,9 @@ fn gentle_a_slow_cache_slows_the_read_and_loses_nothing() {
         streak = if database.sql(stalled) == "1" { streak + 1 } else { 0 };
         streak == 15
     });
-    assert_eq!(redis.call::<u64>(&["DBSIZE"]), 1, "the stall is of the cache's making");
+    assert_eq!(redis.keys().len(), 0, "the stall is of the cache's making");
     redis.run(&["CLIENT", "UNPAUSE"]);
     let report = warm.wait().expect(0).reports().remove(0);
     assert_eq!((&report["rows"], counts(&report)), (&500_000.into(), [500_000, 0, 0, 0]));
-    assert_eq!(redis.call::<u64>(&["DBSIZE"]), 500_001);
+    assert_eq!(redis.job_keys(), 500_000);
 }

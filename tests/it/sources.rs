@@ -1,5 +1,8 @@
 //! The contract that every source keeps.
 
+use serde_json::json;
+
+use crate::purges::serve;
 use crate::support::database::{Database, Kind, PASSWORD};
 use crate::support::project::{Project, counts};
 use crate::support::redis::Redis;
@@ -27,10 +30,13 @@ contract!(postgres: Postgres, mysql: Mysql, sqlite: Sqlite => [
     an_error_amid_the_rows_removes_nothing,
     a_timeout_stops_the_query,
     an_unreachable_source_is_named,
+    a_narrowed_read_finds_each_key_and_takes_no_text_for_sql,
+    a_narrowed_read_keeps_a_collections_order,
 ]);
 
 contract!(postgres_server: Postgres, mysql_server: Mysql => [
     a_cancel_stops_the_query,
+    a_narrowed_read_touches_only_its_rows,
     a_killed_session_removes_nothing,
     a_wrong_password_is_named_and_not_shown,
     tls_trusts_the_given_authority_and_no_other,
@@ -289,4 +295,133 @@ fn tls_trusts_the_given_authority_and_no_other(kind: Kind) {
 
     trust(&tls::issue(&project.path(""))[0]);
     project.run(&["warm"]).expect(1).says("certificate");
+}
+
+fn a_narrowed_read_finds_each_key_and_takes_no_text_for_sql(kind: Kind) {
+    let texts = [
+        "a:b",
+        "'; drop table t; --",
+        "\\",
+        "\\' or 1=1 #",
+        "é漢🦀",
+        "",
+        "07",
+        "7",
+        "A",
+        "a",
+        "a ",
+        "%_",
+    ];
+    let (database, redis) = (Database::new(kind), Redis::start());
+    let (columns, values): (&[&str], _) = match kind {
+        Kind::Postgres => (
+            &[
+                "numeric(5,2)",
+                "float8",
+                "date",
+                "timestamptz",
+                "bool",
+                "uuid",
+                "char(3)",
+                "inet",
+                "bytea",
+            ],
+            "-1.5, 0.1, '2027-01-02', now(), true, gen_random_uuid(), 'x', '127.0.0.1', 'ab'",
+        ),
+        Kind::Mysql => (
+            &[
+                "decimal(5,2)",
+                "float",
+                "date",
+                "datetime",
+                "int(4) zerofill",
+                "enum('x')",
+                "char(3) character set latin1",
+                "varbinary(3)",
+            ],
+            "-1.5, 0.1, '2027-01-02', now(), 7, 'x', 'é', 'ab'",
+        ),
+        Kind::Sqlite => {
+            (&["", "real", "datetime", "blob", "text"], "7, 0.1, '2027-01-02 03:04:05', x'6162', 7")
+        }
+    };
+    let declared: Vec<_> =
+        columns.iter().enumerate().map(|(index, column)| format!("c{index} {column}")).collect();
+    database.sql(&format!(
+        "create table t (id int, word text, v int); create table typed (v int, {}); insert into typed values (1, {values})",
+        declared.join(", ")
+    ));
+    for (id, text) in texts.iter().enumerate() {
+        let literal = if kind == Kind::Mysql {
+            format!("x'{}'", hex::encode(text))
+        } else {
+            format!("'{}'", text.replace('\'', "''"))
+        };
+        database.sql(&format!("insert into t values ({id}, {literal}, 1)"));
+    }
+    let job = |name: &str, table: &str, key: &str| {
+        format!(
+            "[jobs.{name}]\nquery = 'select * from {table}'\nkey = '{name}:{key}'\nvalue = '{{v}}'\nttl = '1h'\n"
+        )
+    };
+    let typed = (0..columns.len())
+        .map(|index| job(&format!("c{index}"), "typed", &format!("{{c{index}}}")));
+    let jobs: String =
+        typed.chain([job("word", "t", "{word}"), job("both", "t", "{word}:{id}")]).collect();
+    let project = Project::new(&database, &redis, &jobs);
+    let (daemon, api) = serve(&project);
+    let keys = redis.keys();
+    assert_eq!(keys.len(), columns.len() + 2 * texts.len());
+
+    database.sql("update t set v = 2; update typed set v = 2");
+    api.purge(json!({"keys": keys, "mode": "refresh"}));
+    assert_eq!(
+        redis.each::<u8>(&["GET"]).into_iter().collect::<Vec<_>>(),
+        Vec::from_iter(keys.iter().map(|key| (key.clone(), 2)))
+    );
+    for odd in [
+        "1 or 1=1",
+        "'",
+        "\0",
+        "🦀",
+        "2027-02-30",
+        "0000-01-01",
+        "1e999",
+        "99999999999999999999999",
+        "a:b:00",
+    ] {
+        let names = (0..columns.len())
+            .map(|index| format!("c{index}"))
+            .chain(["word".into(), "both".into()]);
+        api.purge(json!({"keys": names.map(|name| format!("{name}:{odd}")).collect::<Vec<_>>(), "mode": "refresh"}));
+    }
+    assert_eq!(redis.keys(), keys);
+    assert_eq!(daemon.stop().hides("WARN").reports().len(), 0);
+}
+
+fn a_narrowed_read_keeps_a_collections_order(kind: Kind) {
+    let (database, redis) = (Database::with_items(kind, 9), Redis::start());
+    let project = Project::new(&database, &redis, &crate::caches::all_types(2, "1h"));
+    let (_daemon, api) = serve(&project);
+    database.sql("delete from items where id = 5");
+    api.purge(json!({"keys": ["list:1"], "mode": "refresh"}));
+    assert_eq!(
+        redis.call::<Vec<String>>(&["LRANGE", "list:1", "0", "-1"]),
+        ["item 9", "item 7", "item 3", "item 1"]
+    );
+}
+
+fn a_narrowed_read_touches_only_its_rows(kind: Kind) {
+    let (database, redis) = (Database::with_items(kind, 9), Redis::start());
+    database.sql("alter table items add n bigint default 0");
+    let project =
+        Project::new(&database, &redis, &job("select id, name, n + 1 as next from items", ""));
+    let (_daemon, api) = serve(&project);
+    // Reading the second row is now an overflow.
+    database.sql(
+        "update items set name = 'new'; update items set n = 9223372036854775807 where id = 2",
+    );
+    api.purge(json!({"keys": ["item:1"], "mode": "refresh"}));
+    assert!(redis.get("item:1").unwrap().contains("new"));
+    project.warm_to("failed");
 }

@@ -2,8 +2,10 @@
 
 use chrono::Utc;
 use preheat::config::Catalog;
-use preheat::model::{History, Report, Status, Trigger};
-use preheat::state::{Claim, State};
+use preheat::model::{History, Notice, Report, Status, Trigger};
+use preheat::state::{Book, Claim, Progress, Release, State};
+
+use serde_json::json;
 
 use crate::promises::Gate;
 use crate::support::database::{Database, Kind};
@@ -12,7 +14,7 @@ use crate::support::redis::Redis;
 use crate::support::wait_for;
 use crate::{ITEMS, items};
 
-fn with_state<T>(project: &Project, work: impl AsyncFnOnce(&State) -> T) -> T {
+pub fn with_state<T>(project: &Project, work: impl AsyncFnOnce(&State) -> T) -> T {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let catalog = Catalog::load(&project.path("preheat.toml"), Utc::now()).unwrap();
         let state = State::open(&catalog.state).await.unwrap();
@@ -30,12 +32,12 @@ pub fn runs(project: &Project, job: &str) -> Vec<Report> {
 /// How many chunks the ledger of `items` has, and how many keys they name.
 fn ledger_size(project: &Project) -> (usize, usize) {
     with_state(project, async |state| {
-        let (mut chunks, mut keys, mut after) = (0, 0, 0);
+        let (mut chunks, mut keys, mut after) = (0, 0, (0, 0));
         loop {
-            let page = state.ledger_after("items", after).await.unwrap();
+            let page = state.ledger_after("items", Book::Keys, after).await.unwrap();
             let Some(last) = page.last() else { return (chunks, keys) };
             (chunks, after) = (chunks + page.len(), last.id);
-            keys += page.iter().map(|chunk| chunk.keys().count()).sum::<usize>();
+            keys += page.iter().map(|chunk| chunk.records().count()).sum::<usize>();
         }
     })
 }
@@ -58,6 +60,7 @@ on_both!(
     warm_waits_for_the_daemons_lease,
     a_frozen_run_cannot_overwrite_the_one_that_took_over,
     first_starts_at_the_same_time_all_succeed,
+    the_daemon_keeps_purges_events_pauses_and_controls,
 );
 
 fn the_ledger_grows_only_with_changes_and_is_compacted(place_state: fn(&Project)) {
@@ -89,18 +92,21 @@ fn history_is_bounded_and_versions_rise(place_state: fn(&Project)) {
         let (start, mut versions) = (Utc::now(), Vec::new());
         for run in 0..120 {
             let mut report = Report::running("job", Trigger::Manual, start);
-            let (lease, _) = state.begin_run(&report, Claim::After(run)).await.unwrap().unwrap();
-            assert!(
-                state.begin_run(&report, Claim::After(run + 1)).await.unwrap().is_none(),
-                "the lease is taken"
-            );
-            (report.status, report.counts.created) = (Status::Ok, 1);
+            let (lease, _) =
+                state.lease("job", Claim::After(run), Some(&report)).await.unwrap().unwrap();
+            let is_refused = async |epoch| {
+                state.lease("job", Claim::After(epoch), None).await.unwrap().is_none()
+            };
+            assert!(is_refused(run + 1).await, "the lease is taken");
+            report.status = Status::Ok;
+            let notice = Some(Notice { job: Some("job".into()), ..Notice::everything() });
+            let (progress, history) =
+                (Progress { notice, ..Progress::default() }, &History::default());
+            let release =
+                Release { progress, history, owes_event: false, report: Some(&mut report) };
             let clock_set_back = start - chrono::TimeDelta::hours(run);
-            state.end_run(&lease, &mut report, History::default(), clock_set_back).await.unwrap();
-            assert!(
-                state.begin_run(&report, Claim::After(run)).await.unwrap().is_none(),
-                "that run has been done"
-            );
+            state.release(&lease, release, clock_set_back).await.unwrap();
+            assert!(is_refused(run).await, "that run has been done");
             versions.push(report.version.unwrap());
         }
         assert!(versions.is_sorted_by(|a, b| a < b) && versions[0] == start.timestamp_micros());
@@ -165,6 +171,36 @@ fn first_starts_at_the_same_time_all_succeed(place_state: fn(&Project)) {
         .map(|()| project.start(&["warm", "--json"]))
         .map(|warm| warm.wait().expect(0).reports().remove(0));
     assert_eq!(reports.iter().map(|report| counts(report)[0]).sum::<u64>(), 10);
+}
+
+fn the_daemon_keeps_purges_events_pauses_and_controls(place_state: fn(&Project)) {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 10), Redis::start());
+    let project = Project::new(&database, &redis, &format!("{}tags = 'all'", items()));
+    place_state(&project);
+    let (daemon, api) = crate::purges::serve(&project);
+    std::thread::scope(|scope| {
+        for id in 1..=9 {
+            let api = &api;
+            scope.spawn(move || {
+                assert_eq!(api.purge(json!({"keys": [format!("item:{id}")]}))["removed"], 1)
+            });
+        }
+    });
+    let last = api.purge(json!({"tags": ["all"], "mode": "refresh"}));
+    assert_eq!(redis.keys().len(), 10);
+    assert_eq!(api.post("/v1/jobs/items/pause", 200)["version"], last["version"]);
+    assert_eq!(api.get("/v1/controls")[0]["action"], "pause");
+    assert_eq!(
+        api.events("?after=0").filter(|event| event["reason"] == "purge").nth(9).unwrap()["version"],
+        last["version"]
+    );
+    daemon.stop().hides("WARN").hides("ERROR");
+    with_state(&project, async |state| {
+        state.trim(Utc::now() + chrono::TimeDelta::days(2)).await.unwrap();
+        assert_eq!(state.events_after(0).await.unwrap().len(), 1);
+        state.forget_job("items").await.unwrap();
+        assert!(state.records().await.unwrap().is_empty());
+    });
 }
 
 #[test]

@@ -185,6 +185,21 @@ fn json_that_a_query_makes_nests() {
 }
 
 #[test]
+fn mysql_expressions_and_views_keep_their_values() {
+    let (database, redis) = (Database::with_items(Kind::Mysql, 9000), Redis::start());
+    database.sql(r#"create table t (b bit(1), j json); insert into t values (0, '[1]'); create view v as select * from t limit 9"#);
+    let query = "select ifnull(b, b) as i, (select max(b) from t) as m, j, (select json_arrayagg(1) from t) as a,
+                 (select length(group_concat(repeat('x', 199))) from items) as whole from v";
+    Project::new(
+        &database,
+        &redis,
+        &format!("[jobs.v]\nquery = '''{query}'''\nkey = 'v'\nttl = '1h'"),
+    )
+    .warm();
+    assert_eq!(redis.get("v").unwrap(), r#"{"i":0,"m":0,"j":[1],"a":[1],"whole":1799999}"#);
+}
+
+#[test]
 fn bytes_are_raw_in_a_template_and_in_a_hash() {
     let (database, redis) = (Database::new(Kind::Postgres), Redis::start());
     let job = |name: &str, more: &str| {

@@ -24,7 +24,7 @@ const JOBS: [(&str, &str); 4] = [
 
 pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
     let cannot = |error: io::Error| Error::permanent(error).within("cannot set the demo up");
-    let (mut signals, output) = (Signals::catch()?, context.output);
+    let (mut signals, output) = (Signals::catch_with_hangup()?, context.output);
     let folder = tempfile::Builder::new().prefix("preheat-demo-").tempdir().map_err(cannot)?;
     let shop = Shop::open(&folder.path().join("shop.db"))?;
     let server = Server::start(folder.path(), free_port(0).map_err(cannot)?).await?;
@@ -82,7 +82,11 @@ fn suggestions(server: &Server, config: &Path, admin: u16) -> String {
   {redis} hgetall setting:shipping
   {redis} del product:7      # the next run puts it back
   {preheat} --config {config} plan --diff 3
-  curl http://127.0.0.1:{admin}/healthz
+  {preheat} --config {config} status
+  {preheat} --config {config} explain product:7
+  {preheat} --config {config} purge --tag category:3
+  {preheat} --config {config} events
+  curl http://127.0.0.1:{admin}/metrics
 
 Runs that change something show below. Ctrl-C stops the demo and removes all that it made.
 "

@@ -194,7 +194,7 @@ impl Database {
             Kind::Postgres => psql(POSTGRES.port, &self.name),
             Kind::Mysql => mariadb(MYSQL.port, &self.name),
             Kind::Sqlite => {
-                rusqlite::Connection::open(self.path()).unwrap().execute_batch(script).unwrap();
+                self.connect_sqlite().execute_batch(script).unwrap();
                 return String::new();
             }
         };
@@ -223,6 +223,13 @@ impl Database {
             Kind::Postgres => format!("select pg_terminate_backend({id})"),
             _ => format!("kill {id}"),
         });
+    }
+
+    /// For many quick changes.
+    pub fn connect_sqlite(&self) -> rusqlite::Connection {
+        let connection = rusqlite::Connection::open(self.path()).unwrap();
+        connection.execute_batch("pragma synchronous = off; pragma busy_timeout = 60000").unwrap();
+        connection
     }
 
     fn path(&self) -> PathBuf {

@@ -1,5 +1,6 @@
 //! Real servers on loopback, and the real binary. The benchmark uses these too.
 
+pub mod api;
 pub mod database;
 pub mod process;
 pub mod project;

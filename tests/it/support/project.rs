@@ -7,17 +7,19 @@ use std::process::{Child, Command, Stdio};
 use serde_json::Value;
 
 use super::database::Database;
-use super::process::signal;
+use super::process::{free_port, signal};
 use super::redis::Redis;
 use super::wait_for;
 
 pub struct Project {
+    /// Where its daemon listens.
+    pub port: u16,
     folder: tempfile::TempDir,
 }
 
 impl Project {
     pub fn empty() -> Self {
-        Self { folder: tempfile::tempdir().unwrap() }
+        Self { port: free_port(), folder: tempfile::tempdir().unwrap() }
     }
 
     /// With the source `db`, the cache `main`, and `jobs`.
@@ -32,7 +34,8 @@ impl Project {
     /// Writes the main file, with these settings for the source and for the cache.
     pub fn connect(&self, source: &str, cache: &str) {
         let main = format!(
-            "admin.listen = '127.0.0.1:0'\n[sources.db]\n{source}\n[caches.main]\n{cache}\n"
+            "admin.listen = '127.0.0.1:{}'\n[sources.db]\n{source}\n[caches.main]\n{cache}\n",
+            self.port
         );
         self.write("preheat.toml", main);
     }
@@ -134,13 +137,6 @@ impl Running {
         let find = || self.so_far().reports_of(job).into_iter().find(&fits);
         wait_for(&format!("a report of {job}"), || find().is_some());
         find().unwrap()
-    }
-
-    /// The address that the daemon listens on.
-    pub fn address(&self) -> String {
-        let lines = self.so_far().stderr;
-        let mut logs = lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        logs.find_map(|line| Some(line["listen"].as_str()?.to_owned())).unwrap()
     }
 
     pub fn has_ended(&mut self) -> bool {

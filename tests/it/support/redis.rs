@@ -36,8 +36,9 @@ impl Setup {
     pub fn start(self) -> Redis {
         let certificates = tempfile::tempdir().unwrap();
         let files = self.tls.then(|| tls::issue(certificates.path()));
-        let nodes =
-            (0..self.nodes).map(|_| Node::start(&self, files.as_ref(), free_port())).collect();
+        let nodes = (0..self.nodes)
+            .map(|_| Node::start(&self, files.as_ref(), free_port(), folder()))
+            .collect();
         let redis = Redis { nodes, setup: self, certificates };
         if redis.nodes.len() > 1 {
             redis.form_cluster();
@@ -53,7 +54,7 @@ pub struct Node {
 }
 
 impl Node {
-    fn start(setup: &Setup, tls: Option<&[PathBuf; 3]>, port: u16) -> Self {
+    fn start(setup: &Setup, tls: Option<&[PathBuf; 3]>, port: u16, folder: PathBuf) -> Self {
         let mut run = Command::new(&setup.program);
         run.args([
             "--bind",
@@ -93,7 +94,7 @@ impl Node {
             }
         };
         let node =
-            Self { server: Server::start(folder(), "KILL", &run), port, client: client.unwrap() };
+            Self { server: Server::start(folder, "KILL", &run), port, client: client.unwrap() };
         node.server.wait_until(|| node.try_call::<String>(&["PING"]).is_ok());
         node
     }
@@ -146,8 +147,22 @@ impl Redis {
 
     /// Kills the first node, and starts an empty one on its port.
     pub fn restart(&mut self) {
+        self.restart_from(&[]);
+    }
+
+    /// The first node's data.
+    pub fn snapshot(&self) -> Vec<u8> {
+        self.run(&["SAVE"]);
+        std::fs::read(self.nodes[0].server.folder.join("dump.rdb")).unwrap()
+    }
+
+    pub fn restart_from(&mut self, snapshot: &[u8]) {
         self.nodes[0].server.stop();
-        self.nodes[0] = Node::start(&self.setup, None, self.nodes[0].port);
+        let folder = folder();
+        if !snapshot.is_empty() {
+            std::fs::write(folder.join("dump.rdb"), snapshot).unwrap();
+        }
+        self.nodes[0] = Node::start(&self.setup, None, self.nodes[0].port, folder);
     }
 
     /// Runs a command on whichever node has its key.
@@ -174,12 +189,18 @@ impl Redis {
         self.call(&["GET", key])
     }
 
-    /// All keys, but for preheat's fences.
+    /// How many keys the first node has that are not preheat's own.
+    pub fn job_keys(&self) -> u64 {
+        self.call::<u64>(&["DBSIZE"])
+            - self.call::<Vec<String>>(&["KEYS", "preheat:*"]).len() as u64
+    }
+
+    /// All keys, but for preheat's lasting ones.
     pub fn keys(&self) -> Vec<String> {
         self.each::<()>(&[]).into_keys().collect()
     }
 
-    /// For every key but preheat's fences, the reply to `command` with the key as its first argument.
+    /// For every key but preheat's lasting ones, the reply to `command` with the key as its first argument.
     pub fn each<T: FromRedisValue>(&self, command: &[&str]) -> BTreeMap<String, T> {
         let mut all = BTreeMap::new();
         for node in &self.nodes {
@@ -190,7 +211,7 @@ impl Redis {
             let keys: Vec<_> = scan
                 .unwrap()
                 .map(Result::unwrap)
-                .filter(|key| !key.starts_with("preheat:fence:"))
+                .filter(|key| !key.starts_with("preheat:") || key.starts_with("preheat:staged:"))
                 .collect();
             for keys in keys.chunks(1000) {
                 let replies = match command.split_first() {

@@ -1,21 +1,15 @@
 //! Loads one table into Redis with preheat and with its peers, in turn, and checks what each wrote.
-//!
-//! `scripts/bench [ROWS]` runs it, and docs/performance.md says how to read it.
-
-#[expect(dead_code, reason = "the tests use the rest")]
-#[path = "../tests/it/support/mod.rs"]
-mod support;
 
 use std::io::Write;
 use std::net::TcpStream;
 use std::process::Command;
 
+use crate::support::database::Database;
+use crate::support::process::output;
+use crate::support::project::{Project, counts};
+use crate::support::redis::{Redis, Setup, programs, version};
+use crate::support::{shared, wait_for};
 use serde_json::Value;
-use support::database::{Database, Kind};
-use support::process::output;
-use support::project::{Project, counts};
-use support::redis::{Redis, Setup, programs, version};
-use support::{shared, wait_for};
 
 /// Each way is timed this often, in turn with the others, and the median counts.
 const ROUNDS: usize = 3;
@@ -78,21 +72,10 @@ struct Bench<'a> {
     project: Project,
 }
 
-fn main() {
-    let rows =
-        std::env::args().find_map(|word| word.replace('_', "").parse().ok()).unwrap_or(1_000_000);
-    let table = shared("bench/products.sql").expect("the benchmark needs its table and peers");
-    let database = Database::new(Kind::Postgres);
-    let (name, table) = (&database.name, table.display());
-    database.sql(&format!(
-        "alter database {name} set timezone = 'UTC'; alter database {name} set datestyle = 'ISO';
-         \\set rows {rows}
-         \\i {table}"
-    ));
-
+pub fn run(database: &Database, rows: u64) {
     for program in programs().into_iter().rev() {
         let redis = Setup { program, ..Setup::node() }.start();
-        let mut bench = Bench { rows, database: &database, redis, project: Project::empty() };
+        let mut bench = Bench { rows, database, redis, project: Project::empty() };
         let all = [
             Way::Pipe,
             Way::Cold,
@@ -155,18 +138,11 @@ impl Bench<'_> {
     fn measure(&mut self, way: Way) -> Sample {
         let changed = self.rows / 100;
         if matches!(way, Way::Refresh | Way::RefreshTtl) {
-            self.database.sql("update products set stock = stock + 1 where id % 100 = 0; vacuum products; checkpoint");
+            self.database.sql(crate::CHANGE_ONE_PER_CENT);
         } else {
             self.redis.run(&["FLUSHALL"]);
             let ttl = if way.has_ttl() { "1h" } else { "never" };
-            let job = format!(
-                "[jobs.products]\nquery = 'select * from products'\nkey = 'product:{{id}}'\nttl = '{ttl}'"
-            );
-            self.project = Project::new(self.database, &self.redis, &job);
-            self.project.connect(
-                &format!("url = '{}'", self.url()),
-                &format!("url = '{}'", self.redis.url()),
-            );
+            self.project = crate::project(self.database, &self.redis, ttl);
         }
         self.redis.run(&["SLOWLOG", "RESET"]);
         self.redis.run(&["CONFIG", "RESETSTAT"]);
@@ -176,7 +152,7 @@ impl Bench<'_> {
         let peer = |name| {
             [
                 shared(name).unwrap().display().to_string(),
-                self.url(),
+                crate::url(self.database),
                 self.redis.nodes[0].port.to_string(),
             ]
         };
@@ -193,6 +169,12 @@ impl Bench<'_> {
             peak_mb: peak_kib.parse::<f64>().unwrap() * 1024.0 / 1e6,
             slow: self.redis.call(&["SLOWLOG", "LEN"]),
         };
+        if way == Way::Refresh {
+            assert!(
+                self.redis.calls("mset") > self.rows / 500,
+                "the changes are spread over the table"
+            );
+        }
         if !way.is_peer() {
             let report: Value = serde_json::from_str(printed.lines().next().unwrap()).unwrap();
             let cold = matches!(way, Way::Cold | Way::ColdTtl);
@@ -220,16 +202,10 @@ impl Bench<'_> {
         [pipe, refresh]
     }
 
-    /// Without TLS, for every way alike.
-    fn url(&self) -> String {
-        self.database.url() + "?sslmode=disable"
-    }
-
     /// Holds every key against `row_to_json` of its row, and its TTL against the way's.
     fn verify(&self, way: Way) {
         let mut connection = self.redis.nodes[0].connect();
-        let own = u64::from(!way.is_peer());
-        assert_eq!(self.redis.call::<u64>(&["DBSIZE"]), self.rows + own);
+        assert_eq!(self.redis.job_keys(), self.rows);
         for first in (1..=self.rows).step_by(200_000) {
             let rows = format!(
                 "select id, row_to_json(p) from products p where id >= {first} and id < {first} + 200000"

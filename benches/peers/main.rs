@@ -1,0 +1,53 @@
+//! Times preheat beside its peers. `scripts/bench` runs it, and docs/performance.md has its figures.
+
+mod load;
+mod purge;
+#[expect(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+use support::database::{Database, Kind};
+use support::project::Project;
+use support::redis::Redis;
+
+/// PostgreSQL moves updated rows to the end of a table, where they would share a few batches. The
+/// second update moves them back into their gaps, so that every batch has some.
+const CHANGE_ONE_PER_CENT: &str = "
+    update products set stock = stock + 1 where id % 100 = 0; vacuum products;
+    update products set stock = stock + 1 where id % 100 = 0; vacuum products; checkpoint";
+
+fn main() {
+    let has = |word| std::env::args().any(|argument| argument == word);
+    let rows =
+        std::env::args().find_map(|word| word.replace('_', "").parse().ok()).unwrap_or(1_000_000);
+    let table =
+        support::shared("bench/products.sql").expect("the benchmark needs its table and peers");
+    let database = Database::new(Kind::Postgres);
+    let (name, table) = (&database.name, table.display());
+    database.sql(&format!(
+        "alter database {name} set timezone = 'UTC'; alter database {name} set datestyle = 'ISO';
+         \\set rows {rows}
+         \\i {table}"
+    ));
+    if !has("purge") {
+        load::run(&database, rows);
+    }
+    if !has("load") {
+        purge::run(&database, rows);
+    }
+}
+
+/// Without TLS, for preheat and its peers alike.
+fn url(database: &Database) -> String {
+    database.url() + "?sslmode=disable"
+}
+
+/// The whole table as one job, with default settings.
+fn project(database: &Database, redis: &Redis, ttl: &str) -> Project {
+    let project = Project::empty();
+    project.connect(&format!("url = '{}'", url(database)), &format!("url = '{}'", redis.url()));
+    project.jobs(&format!(
+        "[jobs.products]\nquery = 'select * from products'\nkey = 'product:{{id}}'\nttl = '{ttl}'"
+    ));
+    project
+}

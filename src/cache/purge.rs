@@ -1,0 +1,183 @@
+//! Deleting keys for a purge. A delete needs no fence; it is what the fence protects.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use futures_util::{TryStreamExt, stream};
+use redis::{Cmd, Pipeline, cmd};
+
+use super::Cache;
+use super::commit::unlink;
+use super::fault::Fault;
+use super::node::{Node, NodeId, command_over};
+use super::survey::glob_of;
+use crate::model::{Entries, Result};
+
+const RECORD: &str = include_str!("record.lua");
+const MARK: &str = include_str!("mark.lua");
+/// How many purged keys the purge fence keeps.
+const RECENT: usize = 256;
+/// Pages of a scan that are being deleted at once, while the next is fetched.
+const PAGES: usize = 3;
+
+/// A key, and the version of the purge that takes it.
+pub type Doomed<'a> = (i64, &'a [u8]);
+
+/// Whether keys are deleted, or only counted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stroke {
+    Delete,
+    Count,
+}
+
+/// Up to which version one primary's data has had every purge applied.
+pub struct Mark {
+    pub node: NodeId,
+    /// 0 if the primary has no mark.
+    pub version: i64,
+}
+
+impl Cache {
+    /// Notes `keys` in every purge fence, and deletes them. Returns which existed.
+    pub async fn purge_keys(&self, keys: &[Doomed<'_>]) -> Result<Vec<bool>> {
+        // An attempt that fails may have deleted some, which the next then does not find.
+        let existed = &Vec::from_iter(keys.iter().map(|_| AtomicBool::new(false)));
+        let names = &Vec::from_iter(keys.iter().map(|(_, key)| *key));
+        self.retrying(|topology| async move {
+            let shares = &topology.split(names)?;
+            let nodes = topology.nodes().iter().map(|node| async move {
+                let share = shares
+                    .iter()
+                    .find(|(owner, _)| owner.id == node.id)
+                    .map_or(&[][..], |(_, share)| share);
+                let mut commands = Pipeline::with_capacity(share.len() + 1);
+                commands.add_command(self.record_command(node, keys));
+                for &index in share {
+                    commands.add_command(command_over("UNLINK", [names[index]].into_iter()));
+                }
+                for (&index, deleted) in
+                    share.iter().zip(node.ask_all::<bool>(&commands).await?.into_iter().skip(1))
+                {
+                    existed[index].fetch_or(deleted, Ordering::Relaxed);
+                }
+                Ok(())
+            });
+            super::all_of(nodes.collect()).await
+        })
+        .await?;
+        Ok(existed.iter().map(|existed| existed.load(Ordering::Relaxed)).collect())
+    }
+
+    /// Notes `keys` in every purge fence, and leaves them.
+    pub async fn record(&self, keys: &[Doomed<'_>]) -> Result<()> {
+        self.everywhere(
+            |node| async move { node.ask_one::<()>(self.record_command(&node, keys)).await },
+        )
+        .await
+        .map(drop)
+    }
+
+    fn record_command(&self, node: &Node, keys: &[Doomed<'_>]) -> Cmd {
+        if keys.len() > RECENT {
+            return cmd("UNLINK").arg(self.purge_fence(node)).take();
+        }
+        cmd("EVAL").arg(RECORD).arg(1).arg(self.purge_fence(node)).arg(RECENT).arg(keys).take()
+    }
+
+    /// Deletes or counts `keys`, and adds to `tally` how many existed.
+    pub async fn strike(&self, stroke: Stroke, keys: &[&[u8]], tally: &AtomicU64) -> Result<()> {
+        for keys in keys.chunks(Entries::MAX_KEYS) {
+            self.scatter(keys, |node, share| async move {
+                let keys: Vec<_> = share.iter().map(|&index| keys[index]).collect();
+                strike_at(&node, stroke, &keys, tally).await.map(|()| share)
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Does the same to every key that starts with `prefix` and is `wanted`, with one cursor on
+    /// each primary. A purge first drops that primary's purge fence. A primary that is away stops
+    /// no other, and makes this fail.
+    pub async fn strike_under(
+        &self,
+        stroke: Stroke,
+        prefix: &str,
+        wanted: &(dyn Fn(&[u8]) -> bool + Sync),
+        tally: &AtomicU64,
+    ) -> Result<()> {
+        let glob = &glob_of(prefix);
+        self.everywhere(|node| async move {
+            let node = &*node;
+            if stroke == Stroke::Delete {
+                node.ask_one::<()>(cmd("UNLINK").arg(self.purge_fence(node)).take()).await?;
+            }
+            // An empty page does not end a scan. Only the cursor does.
+            let pages = stream::try_unfold(Some(0), |cursor: Option<u64>| async move {
+                let Some(cursor) = cursor else { return Ok(None) };
+                let scan = cmd("SCAN")
+                    .arg(cursor)
+                    .arg("MATCH")
+                    .arg(glob)
+                    .arg("COUNT")
+                    .arg(2 * Entries::MAX_KEYS)
+                    .take();
+                let (next, keys): (u64, Vec<Vec<u8>>) = node.ask_one(scan).await?;
+                Ok(Some((keys, Some(next).filter(|next| *next != 0))))
+            });
+            let strike_page = |keys: Vec<Vec<u8>>| async move {
+                let keys: Vec<_> =
+                    keys.iter().map(Vec::as_slice).filter(|key| wanted(key)).collect();
+                strike_at(node, stroke, &keys, tally).await
+            };
+            pages.try_for_each_concurrent(PAGES, strike_page).await
+        })
+        .await
+        .map(drop)
+    }
+
+    pub async fn marks(&self) -> Result<Vec<Mark>> {
+        self.everywhere(|node| async move {
+            let version: Option<i64> =
+                node.ask_one(cmd("GET").arg(self.mark_key(&node)).take()).await?;
+            Ok(Mark { node: node.id, version: version.unwrap_or(0) })
+        })
+        .await
+    }
+
+    /// Moves the marks to `version`, but only over the connections that they were `read` over: a
+    /// primary that was reconnected since may have gone back to older data.
+    pub async fn move_marks(&self, read: &[Mark], version: i64) -> Result<()> {
+        self.everywhere(|node| async move {
+            if read.iter().any(|mark| mark.node == node.id && mark.version != version) {
+                node.ask_one::<()>(
+                    cmd("EVAL").arg(MARK).arg(1).arg(self.mark_key(&node)).arg(version).take(),
+                )
+                .await?;
+            }
+            Ok(())
+        })
+        .await
+        .map(drop)
+    }
+
+    fn mark_key(&self, node: &Node) -> String {
+        node.local(&format!("{}:applied", self.namespace))
+    }
+}
+
+async fn strike_at(
+    node: &Node,
+    stroke: Stroke,
+    keys: &[&[u8]],
+    tally: &AtomicU64,
+) -> Result<(), Fault> {
+    let mut commands = redis::pipe();
+    match stroke {
+        Stroke::Delete => {
+            unlink(node, keys).into_iter().for_each(|command| _ = commands.add_command(command))
+        }
+        Stroke::Count => keys.iter().for_each(|key| _ = commands.cmd("EXISTS").arg(key)),
+    }
+    tally.fetch_add(node.ask_all::<u64>(&commands).await?.iter().sum(), Ordering::Relaxed);
+    Ok(())
+}

@@ -1,0 +1,131 @@
+//! Purges: log the intent, fence the writers, delete, announce (promises 3, 4 and 5).
+//!
+//! The order is the guarantee. A purge is in the log before any cache hears of it, so it outlives
+//! a crash and an outage. It is in a primary's fence before its keys are deleted there, so no
+//! older write lands afterwards. Its event is appended last.
+
+mod apply;
+mod keeper;
+mod replace;
+mod resolve;
+mod strike;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use chrono::Utc;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use utoipa::ToSchema;
+
+use super::Engine;
+use crate::model::{Actor, Error, Mode, Purge, Result, Selector};
+use crate::state::State;
+
+/// Purges by key that share one write to the log and one round trip to each primary.
+const BATCH: usize = 256;
+/// Those that may wait for that. Further requests wait to be let in.
+const QUEUE: usize = 1024;
+/// Purges that scan a cache or a ledger, at once.
+const SCANS: usize = 4;
+
+pub struct Order {
+    pub selector: Selector,
+    pub mode: Mode,
+    pub actor: Actor,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, ToSchema)]
+pub struct Receipt {
+    /// That of the purge's event; of its log entry while no cache has had it; `null` for a dry run.
+    pub version: Option<i64>,
+    /// How many keys it deleted, or would.
+    pub removed: u64,
+    /// The caches that it is yet to be applied to. Until there is none, it is not complete.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pending: Vec<String>,
+    /// Why not.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// Of a dry run: some of the keys that it names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sample: Option<Vec<String>>,
+    /// What the purge cannot know.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
+}
+
+type Waiting = (Purge, oneshot::Sender<Result<Receipt>>);
+
+pub struct Purger {
+    engine: Arc<Engine>,
+    state: State,
+    queue: mpsc::Sender<Waiting>,
+    scans: Semaphore,
+    /// The versions of the purges that this process is applying now.
+    in_hand: Mutex<HashSet<i64>>,
+    watches: Mutex<HashMap<String, keeper::Watch>>,
+}
+
+impl Purger {
+    pub fn start(engine: Arc<Engine>, state: State) -> Arc<Self> {
+        let (queue, mut waiting) = mpsc::channel::<Waiting>(QUEUE);
+        let (in_hand, watches) = Default::default();
+        let purger =
+            Arc::new(Self { engine, state, queue, scans: Semaphore::new(SCANS), in_hand, watches });
+        let weak = Arc::downgrade(&purger);
+        tokio::spawn(async move {
+            let mut batch = Vec::new();
+            while waiting.recv_many(&mut batch, BATCH).await > 0
+                && let Some(purger) = weak.upgrade()
+            {
+                let (purges, replies): (Vec<_>, Vec<_>) = batch.drain(..).unzip();
+                let receipts = purger.execute(purges, purger.all_caches()).await;
+                for (index, reply) in replies.into_iter().enumerate() {
+                    _ = reply.send(
+                        receipts.as_ref().map(|all| all[index].clone()).map_err(Error::clone),
+                    );
+                }
+            }
+        });
+        purger
+    }
+
+    /// Whether there is a job of this name to purge, defined or orphaned.
+    pub async fn knows_job(&self, name: &str) -> Result<bool> {
+        Ok(self.engine.catalog.job(name).is_some() || self.state.record(name).await?.epoch > 0)
+    }
+
+    /// Once it is logged, the purge is applied even if this is dropped or the process dies.
+    pub async fn purge(self: &Arc<Self>, order: Order) -> Result<Receipt> {
+        let stopped = || Error::passing("preheat is shutting down");
+        if order.mode == Mode::Delete && matches!(order.selector, Selector::Keys(_)) {
+            let (reply, receipt) = oneshot::channel();
+            self.queue.send((self.resolve(order).await?, reply)).await.map_err(|_| stopped())?;
+            return receipt.await.map_err(|_| stopped())?;
+        }
+        let purger = self.clone();
+        let purging = tokio::spawn(async move {
+            let purge = purger.resolve(order).await?;
+            purger.execute(vec![purge], purger.all_caches()).await?.pop().ok_or_else(stopped)
+        });
+        purging.await.map_err(|_| stopped())?
+    }
+
+    async fn execute(&self, purges: Vec<Purge>, caches: Vec<String>) -> Result<Vec<Receipt>> {
+        let purges = purges.into_iter().map(|purge| (purge, caches.clone())).collect();
+        let logged = self.state.log_purges(purges, Utc::now()).await?;
+        lock(&self.in_hand).extend(logged.iter().map(|logged| logged.version));
+        let receipts = self.apply(&logged, &caches).await;
+        logged.iter().for_each(|logged| _ = lock(&self.in_hand).remove(&logged.version));
+        receipts
+    }
+
+    fn all_caches(&self) -> Vec<String> {
+        self.engine.catalog.caches.keys().cloned().collect()
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,103 @@
+//! What a purge takes from each job, by the ledgers.
+
+use std::collections::BTreeSet;
+
+use super::{Order, Purger};
+use crate::engine::ledger::Log;
+use crate::model::{Place, Purge, Reach, Result, Selector, Template, tagging};
+use crate::state::Book;
+
+impl Purger {
+    /// The purge to log for `order`.
+    pub(super) async fn resolve(
+        &self,
+        Order { mut selector, mode, actor }: Order,
+    ) -> Result<Purge> {
+        let mut template = None;
+        match &mut selector {
+            Selector::Keys(keys) => {
+                let (own, mut seen) = (self.engine.catalog.own_prefix(), BTreeSet::new());
+                keys.retain(|key| !key.starts_with(&own) && seen.insert(key.clone()));
+            }
+            Selector::Job(name) => template = self.place(name).await?.map(|place| place.key),
+            Selector::Prefix(_) | Selector::Tags(_) => {}
+        }
+        self.with_reach(Purge { selector, mode, actor, template, taken: Default::default() }).await
+    }
+
+    /// Fills in what `purge` takes from each job as things stand.
+    pub(super) async fn with_reach(&self, mut purge: Purge) -> Result<Purge> {
+        if matches!(purge.selector, Selector::Keys(_)) {
+            return Ok(purge);
+        }
+        let _scan = self.scans.acquire().await;
+        let overlaps = |key: &Template, prefix: &str| {
+            key.prefix().starts_with(prefix) || prefix.starts_with(key.prefix())
+        };
+        for job in &self.engine.catalog.jobs {
+            let reach = match (&purge.selector, &purge.template) {
+                (Selector::Job(name), _) if *name == job.name => Some(Reach::Most),
+                (Selector::Job(_), Some(template)) if overlaps(&job.key, template.prefix()) => {
+                    self.reach(&job.name, Book::Keys, &|key| template.could_make(key)).await?
+                }
+                (Selector::Prefix(prefix), _) if overlaps(&job.key, prefix) => {
+                    self.reach(&job.name, Book::Keys, &|key| key.starts_with(prefix.as_bytes()))
+                        .await?
+                }
+                (Selector::Tags(tags), _) if !job.tags.is_empty() => {
+                    self.reach(&job.name, Book::Tags, &has_any_of(tags)).await?
+                }
+                _ => None,
+            };
+            purge.taken.extend(reach.map(|reach| (job.name.clone(), reach)));
+        }
+        Ok(purge)
+    }
+
+    /// Where a job's keys are, whether it is defined or orphaned.
+    pub(super) async fn place(&self, name: &str) -> Result<Option<Place>> {
+        Ok(match self.engine.catalog.job(name) {
+            Some(job) => Some(job.place()),
+            None => self.state.record(name).await?.history.place,
+        })
+    }
+
+    pub(super) fn log<'a>(&'a self, job: &'a str, book: Book) -> Log<'a> {
+        Log { state: Some(&self.state), job, book }
+    }
+
+    async fn reach(
+        &self,
+        job: &str,
+        book: Book,
+        wanted: &(dyn Fn(&[u8]) -> bool + Sync),
+    ) -> Result<Option<Reach>> {
+        let mut index = self.log(job, book).load_some(wanted, Selector::LIMIT as u64).await?;
+        if index.len() > Selector::LIMIT as u64 {
+            return Ok(Some(Reach::Most));
+        }
+        let (mut listing, mut keys) = (self.log(job, book).unseen(&index), BTreeSet::new());
+        while let Some(records) = listing.next(&mut index).await? {
+            for record in records.iter() {
+                let Ok(key) = str::from_utf8(key_of(book, record)) else {
+                    return Ok(Some(Reach::Most));
+                };
+                keys.insert(key.to_owned());
+            }
+        }
+        Ok((!keys.is_empty()).then(|| Reach::Keys(keys.into_iter().collect())))
+    }
+}
+
+/// Tells the records of a ledger's tags that have one of `tags`.
+pub(super) fn has_any_of(tags: &[String]) -> impl Fn(&[u8]) -> bool + Sync {
+    let tags: hashbrown::HashSet<_> = tags.iter().map(String::as_bytes).collect();
+    move |pair| tags.contains(tagging::split(pair).0)
+}
+
+pub(super) fn key_of(book: Book, record: &[u8]) -> &[u8] {
+    match book {
+        Book::Keys => record,
+        Book::Tags => tagging::split(record).1,
+    }
+}

@@ -1,0 +1,192 @@
+//! Finding a purge's keys in one cache, to delete them or, in a dry run, to count them.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use futures_util::TryStreamExt;
+
+use super::replace::Replaced;
+use super::resolve::{has_any_of, key_of};
+use super::{Order, Purger, Receipt, lock};
+use crate::cache::{Cache, Stroke};
+use crate::engine::index::Index;
+use crate::model::{Changed, Purge, Reach, Result, Selector};
+use crate::state::Book;
+
+/// Chunks of a ledger that are being deleted at once.
+const LANES: usize = 3;
+const TAGS_NOTE: &str =
+    "a tag purge covers the keys that preheat wrote with that tag, and no others";
+/// How many keys a dry run names.
+const SAMPLE: usize = 20;
+
+/// What one purge has met so far, over all caches.
+pub(super) struct Tally {
+    pub existing: AtomicU64,
+    /// The keys that it named.
+    pub changed: Mutex<Changed>,
+    sample: Mutex<Vec<String>>,
+}
+
+impl Tally {
+    pub fn new(prefix: &str) -> Self {
+        Self {
+            existing: 0.into(),
+            changed: Changed::under(prefix).into(),
+            sample: Mutex::default(),
+        }
+    }
+
+    fn note(&self, key: &[u8]) {
+        lock(&self.changed).note(key);
+        let mut sample = lock(&self.sample);
+        if sample.len() < SAMPLE {
+            sample.push(String::from_utf8_lossy(key).into());
+        }
+    }
+
+    pub fn receipt(&self, purge: &Purge) -> Receipt {
+        let note = matches!(purge.selector, Selector::Tags(_)).then(|| TAGS_NOTE.into());
+        Receipt { removed: self.existing.load(Ordering::Relaxed), note, ..Receipt::default() }
+    }
+}
+
+type Filter<'a> = &'a (dyn Fn(&[u8]) -> bool + Sync);
+
+/// One purge at one cache.
+struct Strike<'a> {
+    purger: &'a Purger,
+    stroke: Stroke,
+    purge: &'a Purge,
+    name: &'a str,
+    cache: &'a Cache,
+    /// Has the last word on each key that the selector names.
+    takes: Filter<'a>,
+    existing: &'a AtomicU64,
+}
+
+impl Purger {
+    /// What the purge would delete. Nothing is logged.
+    pub async fn dry_run(&self, order: Order) -> Result<Receipt> {
+        let (purge, tally) = (self.resolve(order).await?, Tally::new(""));
+        for cache in self.engine.catalog.caches.keys() {
+            self.strike(Stroke::Count, &purge, cache, &Replaced::default(), &tally).await?;
+        }
+        Ok(Receipt { sample: Some(lock(&tally.sample).clone()), ..tally.receipt(&purge) })
+    }
+
+    /// Deletes or counts the keys of `purge` in the cache of that `name`, but for the `replaced` ones.
+    pub(super) async fn strike(
+        &self,
+        stroke: Stroke,
+        purge: &Purge,
+        name: &str,
+        replaced: &Replaced,
+        tally: &Tally,
+    ) -> Result<()> {
+        let (cache, own) = (&self.engine.caches[name], self.engine.catalog.own_prefix());
+        let takes = &|key: &[u8]| {
+            if key.starts_with(own.as_bytes()) {
+                return false;
+            }
+            tally.note(key);
+            !replaced.contains(key)
+        };
+        let strike =
+            Strike { purger: self, stroke, purge, name, cache, takes, existing: &tally.existing };
+        let _scan = self.scans.acquire().await;
+        match &purge.selector {
+            Selector::Keys(keys) => strike.these(keys.iter().map(String::as_bytes).collect()).await,
+            Selector::Prefix(prefix) => {
+                strike.under(prefix, &|key| key.starts_with(prefix.as_bytes())).await
+            }
+            Selector::Job(job) => strike.job(job).await,
+            Selector::Tags(tags) => {
+                strike.shut_out_writers().await?;
+                for (job, _) in self.state.records().await? {
+                    strike.listed(&job, Book::Tags, &has_any_of(tags)).await?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+impl Strike<'_> {
+    async fn these(&self, mut keys: Vec<&[u8]>) -> Result<()> {
+        keys.retain(|key| (self.takes)(key));
+        self.cache.strike(self.stroke, &keys, self.existing).await
+    }
+
+    async fn job(&self, job: &str) -> Result<()> {
+        self.shut_out_writers().await?;
+        let template =
+            self.purge.template.as_ref().filter(|template| !template.prefix().is_empty());
+        let claims = &|key: &[u8]| template.is_some_and(|template| template.claims(key));
+        self.listed(job, Book::Keys, &|key| !claims(key)).await?;
+        match template {
+            Some(template) if self.is_home_of(job).await? => {
+                self.under(template.prefix(), claims).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The keys that `fit`, all of which start with `prefix`, whoever wrote them.
+    async fn under(&self, prefix: &str, fit: Filter<'_>) -> Result<()> {
+        if self.stroke == Stroke::Delete {
+            // It only saves time, so the scan gets its chance at the primaries that answer.
+            _ = self.clear_the_way(fit).await;
+        }
+        self.cache
+            .strike_under(self.stroke, prefix, &|key| fit(key) && (self.takes)(key), self.existing)
+            .await
+    }
+
+    /// Finding a key costs Redis about as much as deleting it, and the ledgers know most of them.
+    async fn clear_the_way(&self, fit: Filter<'_>) -> Result<()> {
+        for (job, reach) in &self.purge.taken {
+            if *reach == Reach::Most && self.is_home_of(job).await? {
+                self.shut_out_writers().await?;
+                let chunks = self.purger.log(job, Book::Keys).ever_added();
+                chunks
+                    .try_for_each_concurrent(LANES, |chunk| async move {
+                        self.these(chunk.records().filter(|key| fit(key)).collect()).await
+                    })
+                    .await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys of those records of a job's ledger that are `wanted`.
+    async fn listed(&self, job: &str, book: Book, wanted: Filter<'_>) -> Result<()> {
+        if !self.is_home_of(job).await? {
+            return Ok(());
+        }
+        let log = self.purger.log(job, book);
+        let mut index = log.load_some(wanted, u64::MAX).await?;
+        // A key may have several of the tags.
+        let (mut listing, mut met) = (log.unseen(&index), Index::new());
+        while let Some(records) = listing.next(&mut index).await? {
+            self.these(
+                records
+                    .iter()
+                    .map(|record| key_of(book, record))
+                    .filter(|key| met.insert(key))
+                    .collect(),
+            )
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// After this no older read is written, and all that was is in a ledger.
+    async fn shut_out_writers(&self) -> Result<()> {
+        if self.stroke == Stroke::Delete { self.cache.drop_purge_fence().await } else { Ok(()) }
+    }
+
+    async fn is_home_of(&self, job: &str) -> Result<bool> {
+        Ok(self.purger.place(job).await?.is_none_or(|place| place.cache == self.name))
+    }
+}

@@ -1,0 +1,179 @@
+//! A session: all that a process does for a job under one lease. That is a run with narrowed
+//! reads beside it, or narrowed reads alone.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+
+use chrono::Utc;
+use humantime::format_duration;
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Engine;
+use super::guard::{Backlog, Guard, Lane};
+use super::ledger::Ledger;
+use super::writer::{Unannounced, Writer};
+use crate::model::{Error, History, Job, Notice, Reason, Report, Result, Scope, Status};
+use crate::state::{Book, JobRecord, Lease, Progress, Release, State};
+
+/// How some work ended: with its outcome, or early.
+pub(super) type Ending<T> = Result<T, (Status, Error)>;
+
+pub(super) struct Session<'a> {
+    pub engine: &'a Engine,
+    pub state: &'a State,
+    pub job: &'a Job,
+    pub lease: &'a Lease,
+    /// As it was when the lease was taken.
+    pub record: JobRecord,
+    pub keys: Ledger<'a>,
+    pub tags: Ledger<'a>,
+    /// Of the full read, and of the narrowed ones.
+    pub unannounced: [Unannounced; 2],
+    /// The purges up to these versions need no more reading, by keys and by a full run.
+    pub reread: AtomicI64,
+    pub reloaded: AtomicI64,
+    /// Purged keys were left unread.
+    pub incomplete: AtomicBool,
+    owes_event: AtomicBool,
+}
+
+impl<'a> Session<'a> {
+    pub async fn begin(
+        engine: &'a Engine,
+        state: &'a State,
+        job: &'a Job,
+        lease: &'a Lease,
+        mut record: JobRecord,
+    ) -> Result<Self> {
+        if !record.history.is_about(job) {
+            // On another server, none of the ledger's keys is the job's, and this is a first run.
+            record.history = History { place: Some(job.place()), ..History::default() };
+            state.start_afresh(lease, &record.history).await?;
+        }
+        Ok(Self {
+            engine,
+            state,
+            job,
+            lease,
+            keys: Ledger::new(state, lease, Book::Keys),
+            tags: Ledger::new(state, lease, Book::Tags),
+            unannounced: [Unannounced::new(job), Unannounced::new(job)],
+            reread: record.reread.into(),
+            reloaded: record.reloaded.into(),
+            incomplete: false.into(),
+            owes_event: record.owes_event.into(),
+            record,
+        })
+    }
+
+    /// Shuts out earlier leases, and learns of the purges. Nothing may be read before this.
+    pub async fn open(&self, backlog_by_run: bool) -> Result<(Guard<'a>, Backlog)> {
+        let cache = &self.engine.caches[&self.job.cache];
+        let fence = cache.raise_fence(&self.job.name).await?;
+        self.state.confirm(self.lease).await?;
+        if self.record.owes_event {
+            // What the last holder wrote is not known, but now no more of it can land.
+            let mut prefix = self.job.key.prefix().to_owned();
+            while self
+                .record
+                .history
+                .place
+                .as_ref()
+                .is_some_and(|old| !old.key.prefix().starts_with(&prefix))
+            {
+                prefix.pop();
+            }
+            let notice = Notice {
+                reason: Reason::Refresh,
+                job: Some(self.job.name.clone()),
+                scope: Scope::Prefix(prefix),
+            };
+            self.state.advance(self.lease, self.progress(Some(notice)), Utc::now()).await?;
+            self.owes_event.store(false, Ordering::Relaxed);
+        }
+        Guard::open(self.state, cache, self.job, fence, &self.record, backlog_by_run).await
+    }
+
+    pub fn writer<'w>(&'w self, guard: &'w Guard<'w>, lane: Lane) -> Writer<'w> {
+        Writer {
+            job: self.job,
+            cache: &self.engine.caches[&self.job.cache],
+            guard,
+            lane,
+            keys: &self.keys,
+            tags: &self.tags,
+            unannounced: &self.unannounced[lane as usize],
+        }
+    }
+
+    /// Does `work` while the lease is kept, unless it is cancelled or takes too long.
+    pub async fn keep<T>(
+        &self,
+        cancel: &CancellationToken,
+        work: impl Future<Output = Result<T>>,
+    ) -> Ending<T> {
+        let keeper =
+            AbortOnDropHandle::new(tokio::spawn(keep(self.state.clone(), self.lease.clone())));
+        tokio::select! {
+            ending = bounded(self.job, cancel, work) => ending,
+            _ = keeper => Err((Status::Interrupted, Lease::lost())),
+        }
+    }
+
+    pub fn progress(&self, notice: Option<Notice>) -> Progress {
+        let [reread, reloaded] =
+            [&self.reread, &self.reloaded].map(|mark| mark.load(Ordering::Relaxed));
+        Progress { notice, reread, reloaded }
+    }
+
+    /// Announces what the full read changed, and releases the lease. After work that was `cut_off`,
+    /// a batch may land even later, so the next lease announces the whole job.
+    pub async fn close(
+        &self,
+        mut history: History,
+        report: Option<&mut Report>,
+        cut_off: bool,
+    ) -> Result<()> {
+        let [full, narrowed] = self.unannounced.each_ref().map(|keys| keys.notice(self.job));
+        let owes_event = self.owes_event.load(Ordering::Relaxed)
+            || narrowed.is_some()
+            || cut_off && full.is_some();
+        history.incomplete |= self.incomplete.load(Ordering::Relaxed);
+        history.place = Some(self.job.place());
+        let release =
+            Release { progress: self.progress(full), history: &history, owes_event, report };
+        self.state.release(self.lease, release, Utc::now()).await
+    }
+}
+
+/// Does `work` unless it is cancelled or takes longer than the job may.
+pub(super) async fn bounded<T>(
+    job: &Job,
+    cancel: &CancellationToken,
+    work: impl Future<Output = Result<T>>,
+) -> Ending<T> {
+    tokio::select! {
+        outcome = work => outcome.map_err(|error| (Status::Failed, error)),
+        () = cancel.cancelled() => Err((Status::Cancelled, Error::permanent("the run was cancelled"))),
+        () = sleep(job.timeout) => {
+            let error = Error::passing(format!("timed out after {}", format_duration(job.timeout)));
+            Err((Status::Failed, error.help("raise the job's `timeout`, or speed the query up; waiting for the source's `max_concurrent` counts too")))
+        }
+    }
+}
+
+/// Renews `lease`, and returns only when it is lost or may be.
+async fn keep(state: State, lease: Lease) {
+    let mut safe_until = Instant::now() + Lease::TERM;
+    loop {
+        sleep(Lease::TERM / 5).await;
+        let asked = Instant::now();
+        // After a stall the lease may still be untaken, so there is always one more try.
+        match timeout_at(safe_until.max(asked + Lease::TERM / 10), state.renew(&lease)).await {
+            Ok(Ok(true)) => safe_until = asked + Lease::TERM,
+            Ok(Err(_)) if Instant::now() < safe_until => {}
+            _ => return,
+        }
+    }
+}

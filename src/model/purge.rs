@@ -1,0 +1,208 @@
+//! Purges: what was asked, what it means for each job, and which keys it covers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hashbrown::HashSet;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::{Error, Job, Result, Template, Time};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Selector {
+    Keys(Vec<String>),
+    /// Literal text, not a pattern.
+    Prefix(String),
+    Job(String),
+    Tags(Vec<String>),
+}
+
+impl Selector {
+    /// The most keys or tags in one purge, and so the most keys that one is read again by.
+    pub const LIMIT: usize = 10_000;
+
+    /// The one selector among the four that a request can give.
+    pub fn one_of(
+        keys: Option<Vec<String>>,
+        prefix: Option<String>,
+        job: Option<String>,
+        tags: Option<Vec<String>>,
+    ) -> Result<Self> {
+        let given = [
+            keys.map(Self::Keys),
+            prefix.map(Self::Prefix),
+            job.map(Self::Job),
+            tags.map(Self::Tags),
+        ];
+        let mut given = given.into_iter().flatten();
+        let (Some(selector), None) = (given.next(), given.next()) else {
+            return Err(Error::permanent(
+                "a purge takes exactly one of keys, a prefix, a job and tags",
+            ));
+        };
+        let words = selector.words();
+        if words.is_empty() || words.iter().any(String::is_empty) {
+            return Err(Error::permanent(format!(
+                "the {} to purge must not be empty",
+                selector.kind()
+            )));
+        }
+        if words.len() > Self::LIMIT {
+            let message = format!("a purge takes at most {} {}", Self::LIMIT, selector.kind());
+            return Err(Error::permanent(message).help("send several, or purge by prefix"));
+        }
+        Ok(selector)
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Keys(_) => "keys",
+            Self::Prefix(_) => "prefix",
+            Self::Job(_) => "job",
+            Self::Tags(_) => "tags",
+        }
+    }
+
+    pub fn words(&self) -> &[String] {
+        match self {
+            Self::Keys(words) | Self::Tags(words) => words,
+            Self::Prefix(word) | Self::Job(word) => std::slice::from_ref(word),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Delete the keys, and then have their jobs read them again.
+    #[default]
+    Delete,
+    /// Replace the keys in place, and delete them only if that fails.
+    Refresh,
+}
+
+/// Who asked for a purge or a control, and when.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct Actor {
+    #[schema(value_type = String, format = DateTime)]
+    pub at: Time,
+    pub role: Role,
+    /// The client's IP address and port.
+    pub address: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Admin,
+    Reader,
+    /// `preheat purge --direct`.
+    Direct,
+    /// preheat itself, for a cache that went back to older data.
+    Recovery,
+}
+
+/// A purge as the log keeps it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Purge {
+    #[serde(flatten)]
+    pub selector: Selector,
+    pub mode: Mode,
+    #[serde(flatten)]
+    pub actor: Actor,
+    /// Of a purged job: the template that marks keys as its own although others wrote them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template: Option<Template>,
+    /// What it took from each job, by the ledgers. A purge by keys needs no such list.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub taken: BTreeMap<String, Reach>,
+}
+
+/// How much of a job a purge takes, and so how much is to be read again.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reach {
+    Keys(Vec<String>),
+    /// Too much to read key by key.
+    Most,
+}
+
+impl Purge {
+    pub fn reach(&self, job: &Job) -> Option<Reach> {
+        let Selector::Keys(keys) = &self.selector else {
+            return self.taken.get(&job.name).cloned();
+        };
+        let own: Vec<_> =
+            keys.iter().filter(|key| job.key.could_make(key.as_bytes())).cloned().collect();
+        (!own.is_empty()).then_some(Reach::Keys(own))
+    }
+}
+
+/// The keys of one job that some purges cover. It may say yes to more keys, never to fewer.
+#[derive(Debug, Default)]
+pub struct Purged {
+    keys: HashSet<Vec<u8>>,
+    prefixes: HashSet<Vec<u8>>,
+    prefix_lengths: BTreeSet<usize>,
+    templates: Vec<Template>,
+    tags: HashSet<Vec<u8>>,
+    all: bool,
+}
+
+impl Purged {
+    pub fn add(&mut self, purge: &Purge, job: &Job) {
+        let reach = purge.reach(job);
+        match &purge.selector {
+            Selector::Keys(_) => {}
+            Selector::Prefix(prefix) => {
+                self.prefixes.insert(prefix.clone().into_bytes());
+                self.prefix_lengths.insert(prefix.len());
+            }
+            Selector::Job(name) => {
+                self.all |= *name == job.name;
+                let new = purge.template.clone().filter(|new| !self.templates.contains(new));
+                self.templates.extend(new);
+            }
+            Selector::Tags(tags) => {
+                self.tags.extend(tags.iter().map(|tag| tag.clone().into_bytes()));
+                // A key may have had the tag in the cache, and lack it in the rows being read.
+                self.all |= reach == Some(Reach::Most);
+            }
+        }
+        if let Some(Reach::Keys(keys)) = reach {
+            self.keys.extend(keys.into_iter().map(String::into_bytes));
+        }
+    }
+
+    #[inline]
+    pub fn covers(&self, key: &[u8]) -> bool {
+        self.all
+            || self.keys.contains(key)
+            || self
+                .prefix_lengths
+                .range(..=key.len())
+                .any(|&length| self.prefixes.contains(&key[..length]))
+            || self.templates.iter().any(|template| template.claims(key))
+    }
+
+    pub fn covers_tag(&self, tag: &[u8]) -> bool {
+        self.tags.contains(tag)
+    }
+}
+
+/// A key with one of its tags, as the ledger keeps the pair: the framed tag, and then the key.
+pub mod tagging {
+    use super::super::words;
+
+    pub fn join(tag: &[u8], key: &[u8], out: &mut Vec<u8>) {
+        words::frame(tag, out);
+        out.extend_from_slice(key);
+    }
+
+    /// The tag and the key.
+    pub fn split(pair: &[u8]) -> (&[u8], &[u8]) {
+        let tag = words::unframe(pair).next().unwrap_or_default();
+        (tag, pair.get(size_of::<u32>() + tag.len()..).unwrap_or_default())
+    }
+}

@@ -1,0 +1,136 @@
+//! Jobs as the state database knows them, whether or not they are still defined.
+
+use sqlx::any::AnyRow;
+use sqlx::{AnyConnection, Row, query, query_scalar};
+
+use super::{State, decode};
+use crate::model::{History, Result, Time};
+
+pub(super) const COLUMNS: &str =
+    "name, epoch, lease_until, {now}, paused_until, owes_event, version, reread, reloaded, history";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct JobRecord {
+    /// That of the job's latest lease, or 0.
+    pub epoch: i64,
+    pub tenure: Tenure,
+    /// It may lie in the past.
+    pub pause: Option<Pause>,
+    pub owes_event: bool,
+    /// That of the last event about the job's keys.
+    pub version: Option<i64>,
+    /// The purges up to these versions need no more reading, by keys and by a full run.
+    pub reread: i64,
+    pub reloaded: i64,
+    pub history: History,
+}
+
+impl JobRecord {
+    pub fn is_paused(&self, now: Time) -> bool {
+        self.pause.is_some_and(|pause| pause > Pause::Until(now))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tenure {
+    #[default]
+    Free,
+    Held,
+    /// The lease ran out: its holder died.
+    Abandoned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pause {
+    Until(Time),
+    UntilResumed,
+}
+
+impl State {
+    pub async fn record(&self, job: &str) -> Result<JobRecord> {
+        let select = self.sql(&format!("select {COLUMNS} from preheat_jobs where name = $1"));
+        let row = query(select).bind(job).fetch_optional(&self.pool).await?;
+        Ok(row.as_ref().map(record).transpose()?.unwrap_or_default().1)
+    }
+
+    pub async fn records(&self) -> Result<Vec<(String, JobRecord)>> {
+        self.changed_records(&mut 0).await
+    }
+
+    /// The jobs that are leased or have changed `since` the last call, whose mark it moves on.
+    pub async fn changed_records(&self, since: &mut i64) -> Result<Vec<(String, JobRecord)>> {
+        /// A change is stamped a moment before it can be seen.
+        const LATE_COMMIT_MS: i64 = 6000;
+        let now: i64 = query_scalar(self.sql("select {now}")).fetch_one(&self.pool).await?;
+        let select = self.sql(&format!(
+            "select {COLUMNS} from preheat_jobs where changed_at >= $1 or lease_until > 0"
+        ));
+        let rows = query(select).bind(*since).fetch_all(&self.pool).await?;
+        *since = now - LATE_COMMIT_MS;
+        rows.iter().map(record).collect()
+    }
+
+    /// Pauses the job, or with `None` resumes it.
+    pub async fn pause(&self, job: &str, pause: Option<Pause>) -> Result<()> {
+        let until = match pause {
+            None => 0,
+            Some(Pause::Until(time)) => time.timestamp_millis(),
+            Some(Pause::UntilResumed) => i64::MAX,
+        };
+        let mut write = self.write().await?;
+        self.ensure_job(&mut write, job).await?;
+        let pause = self
+            .sql("update preheat_jobs set paused_until = $2, changed_at = {now} where name = $1");
+        query(pause).bind(job).bind(until).execute(&mut *write).await?;
+        write.commit().await
+    }
+
+    /// Removes every trace of a job, unless a process that still has it is running it.
+    pub async fn forget_job(&self, job: &str) -> Result<()> {
+        let mut write = self.write().await?;
+        let forget = self.sql("delete from preheat_jobs where name = $1 and lease_until < {now}");
+        if query(forget).bind(job).execute(&mut *write).await?.rows_affected() == 1 {
+            for rest in [
+                "delete from preheat_ledger where job = $1",
+                "delete from preheat_runs where job = $1",
+            ] {
+                query(rest).bind(job).execute(&mut *write).await?;
+            }
+        }
+        write.commit().await
+    }
+
+    /// Gives a new job its row. Purges from before it are not its concern.
+    pub(super) async fn ensure_job(&self, connection: &mut AnyConnection, job: &str) -> Result<()> {
+        let insert = self.sql(
+            "insert into preheat_jobs (name, changed_at, reread, reloaded)
+             select $1, {now}, version, version from preheat_clock where true on conflict (name) do nothing",
+        );
+        query(insert).bind(job).execute(connection).await?;
+        Ok(())
+    }
+}
+
+pub(super) fn record(row: &AnyRow) -> Result<(String, JobRecord)> {
+    let number = |column: usize| row.try_get::<i64, _>(column);
+    let tenure = match number(2)? {
+        0 => Tenure::Free,
+        until if until < number(3)? => Tenure::Abandoned,
+        _ => Tenure::Held,
+    };
+    let pause = match number(4)? {
+        0 => None,
+        until => Some(Time::from_timestamp_millis(until).map_or(Pause::UntilResumed, Pause::Until)),
+    };
+    let record = JobRecord {
+        epoch: number(1)?,
+        tenure,
+        pause,
+        owes_event: number(5)? != 0,
+        version: Some(number(6)?).filter(|version| *version > 0),
+        reread: number(7)?,
+        reloaded: number(8)?,
+        history: decode(&row.try_get::<String, _>(9)?)?,
+    };
+    Ok((row.try_get(0)?, record))
+}
