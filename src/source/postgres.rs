@@ -1,7 +1,8 @@
 //! Reading PostgreSQL.
 //!
 //! Only the simple query protocol is used. It returns every type as text, so none is refused, and
-//! it prepares nothing, so it passes through PgBouncer.
+//! it keeps no statement, so it passes through PgBouncer. Rows come by `COPY`, which costs sqlx
+//! far less for each than a result does.
 
 use futures_util::TryStreamExt;
 use secrecy::ExposeSecret;
@@ -10,11 +11,11 @@ use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection, PgRow, PgSslMode}
 use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Row, raw_sql};
 
 use super::narrow::{self, Class};
-use super::postgres_text::Form;
+use super::postgres_text::{Form, push_row};
 use super::server;
 use super::sink::Sink;
 use crate::config::Server;
-use crate::model::{Dialect, Error, Kind, Query, Result, Retry};
+use crate::model::{Dialect, Query, Result, Retry};
 
 /// Pins the settings that decide how values are written, and names the transaction.
 const BEGIN: &str = "begin read only;
@@ -61,18 +62,10 @@ impl server::Session for Session {
         let class = |column: usize| class(types[column], &forms[column]);
         let sql = narrow::sql(Dialect::Postgres, query, sink.narrowing(), &names, class);
         let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
-        let mut stream = raw_sql(AssertSqlSafe(sql)).fetch(&mut self.0);
-        while let Some(row) = stream.try_next().await.map_err(Self::explain)? {
-            for (column, form) in forms.iter().enumerate() {
-                let text = row.try_get_raw(column).map_err(Error::passing)?;
-                match sqlx::ValueRef::is_null(&text) {
-                    true => rows.push(|_| Kind::Null),
-                    false => {
-                        let text = text.as_bytes().map_err(Error::passing)?;
-                        rows.push(|out| form.write(text, out));
-                    }
-                }
-            }
+        let copy = format!("copy ({sql}\n) to stdout");
+        let mut lines = self.0.copy_out_raw(&copy).await.map_err(Self::explain)?;
+        while let Some(line) = lines.try_next().await.map_err(Self::explain)? {
+            push_row(&line, &forms, &mut rows)?;
             if rows.is_full() {
                 sink.send(&mut rows).await?;
             }

@@ -1,6 +1,45 @@
 //! From PostgreSQL's text for a value to a cell.
 
-use crate::model::{Cell, Kind, json};
+use crate::model::{Cell, Error, Kind, Result, Rows, json};
+
+/// Adds one line of `COPY`'s text format, whose columns have these `forms`.
+#[inline]
+pub(super) fn push_row(line: &[u8], forms: &[Form], rows: &mut Rows) -> Result<()> {
+    let line = line.strip_suffix(b"\n").unwrap_or(line);
+    let is_plain = memchr::memchr(b'\\', line).is_none();
+    let (mut ends, mut start) = (memchr::memchr_iter(b'\t', line).chain([line.len()]), 0);
+    for form in forms {
+        let end = ends.next().ok_or_else(|| Error::passing("a row has too few columns"))?;
+        let text = &line[start..end];
+        rows.push(|out| match text {
+            br"\N" => Kind::Null,
+            _ if is_plain || !text.contains(&b'\\') => form.write(text, out),
+            _ => form.write(&unescape(text), out),
+        });
+        start = end + 1;
+    }
+    Ok(())
+}
+
+/// `COPY` escapes backslashes and these control characters, and nothing else.
+fn unescape(mut text: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::with_capacity(text.len());
+    while let Some(at) = memchr::memchr(b'\\', text).filter(|at| at + 1 < text.len()) {
+        plain.extend_from_slice(&text[..at]);
+        plain.push(match text[at + 1] {
+            b'b' => 0x08,
+            b't' => b'\t',
+            b'n' => b'\n',
+            b'v' => 0x0b,
+            b'f' => 0x0c,
+            b'r' => b'\r',
+            other => other,
+        });
+        text = &text[at + 2..];
+    }
+    plain.extend_from_slice(text);
+    plain
+}
 
 /// How PostgreSQL writes a type, as far as it matters here.
 #[derive(Clone, Debug)]

@@ -103,7 +103,7 @@ fn null_and_empty_and_the_word_stay_distinct(kind: Kind) {
 }
 
 fn any_text_survives(kind: Kind) {
-    let text = "a \"b\" \\ {c} *? \r\n\t\u{1} é 漢 🦀";
+    let text = "a \"b\" \\ {c} *? \\N \r\n\t\u{1}\u{8}\u{b}\u{c} é 漢 🦀";
     let literal =
         if kind == Kind::Mysql { format!("x'{}'", hex::encode(text)) } else { format!("'{text}'") };
     let (database, redis) = (Database::new(kind), Redis::start());

@@ -61,6 +61,7 @@ fn postgres_types() {
             ("float8", "0.1", "0.1"),
             ("float8", "1e100", "1e+100"),
             ("float4", "'-Infinity'", r#""-Infinity""#),
+            ("text", r"'\N'", r#""\\N""#),
             ("char(3)", "'a'", r#""a  ""#),
             ("bytea", r"'\x00ff5c'", r#""AP9c""#),
             ("date", "'2027-01-02'", r#""2027-01-02""#),

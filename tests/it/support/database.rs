@@ -208,7 +208,7 @@ impl Database {
         let sessions = self.sql(&match self.kind {
             Kind::Postgres => format!(
                 "select pid from pg_stat_activity where datname = current_database() and state = 'active'
-                 and pid <> pg_backend_pid() and query like 'select%{text}%'"
+                 and pid <> pg_backend_pid() and query like 'copy%{text}%'"
             ),
             _ => format!(
                 "select id from information_schema.processlist
