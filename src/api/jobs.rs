@@ -7,7 +7,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use chrono::Utc;
+use chrono::{TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -21,8 +21,10 @@ use crate::state::{Control, JobRecord, Pause, Tenure};
 pub struct JobView {
     pub name: String,
     pub state: JobState,
-    /// False if the job is paused or orphaned, or if its last run did not end `ok`.
+    /// False if the job is paused or orphaned, its last run did not end `ok`, or purges are pending.
     pub healthy: bool,
+    /// Purges that its cache has lacked for over five seconds.
+    pub pending_purges: usize,
     /// The last run that has ended.
     pub last_run: Option<Report>,
     /// The run under way, with its counts so far.
@@ -70,15 +72,20 @@ impl Api {
             }
             runs.entry(run.job.clone()).or_default().push(run);
         }
-        let mut views = Vec::new();
+        let (mut views, mut late) = (Vec::new(), HashMap::<String, usize>::new());
+        let overdue = (Utc::now() - TimeDelta::seconds(5)).timestamp_micros();
+        for (_, caches) in
+            self.state.pending().await?.into_iter().filter(|(version, _)| *version < overdue)
+        {
+            caches.into_iter().for_each(|cache| *late.entry(cache).or_default() += 1);
+        }
         for job in &self.engine.catalog().jobs {
             let record = records.remove(&job.name).unwrap_or_default();
-            views.push(self.view(
-                &job.name,
-                Some(job),
-                record,
-                runs.remove(&job.name).unwrap_or_default(),
-            ));
+            let mut view =
+                self.view(&job.name, Some(job), record, runs.remove(&job.name).unwrap_or_default());
+            view.pending_purges = late.get(&job.cache).copied().unwrap_or(0);
+            view.healthy &= view.pending_purges == 0;
+            views.push(view);
         }
         for (name, record) in records.into_iter().filter(|(_, record)| record.epoch > 0) {
             views.push(self.view(&name, None, record, runs.remove(&name).unwrap_or_default()));
@@ -127,6 +134,7 @@ impl Api {
                 .pause
                 .and_then(|pause| if let Pause::Until(end) = pause { Some(end) } else { None })
                 .filter(|end| *end > now),
+            pending_purges: 0,
             version: record.version,
             source: job.map(|job| job.source.clone()),
             key: job

@@ -1,6 +1,6 @@
 //! Deleting keys for a purge. A delete needs no fence; it is what the fence protects.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::{TryStreamExt, stream};
 use redis::{Cmd, Pipeline, cmd};
@@ -37,10 +37,9 @@ pub struct Mark {
 }
 
 impl Cache {
-    /// Notes `keys` in every purge fence, and deletes them. Returns which existed.
-    pub async fn purge_keys(&self, keys: &[Doomed<'_>]) -> Result<Vec<bool>> {
-        // An attempt that fails may have deleted some, which the next then does not find.
-        let existed = &Vec::from_iter(keys.iter().map(|_| AtomicBool::new(false)));
+    /// Notes `keys` in every purge fence, and deletes them. For each that existed, it adds to the
+    /// tally at the same index, even if it then fails at another primary.
+    pub async fn purge_keys(&self, keys: &[Doomed<'_>], tallies: &[&AtomicU64]) -> Result<()> {
         let names = &Vec::from_iter(keys.iter().map(|(_, key)| *key));
         self.retrying(|topology| async move {
             let shares = &topology.split(names)?;
@@ -57,14 +56,14 @@ impl Cache {
                 for (&index, deleted) in
                     share.iter().zip(node.ask_all::<bool>(&commands).await?.into_iter().skip(1))
                 {
-                    existed[index].fetch_or(deleted, Ordering::Relaxed);
+                    tallies[index].fetch_add(deleted.into(), Ordering::Relaxed);
                 }
                 Ok(())
             });
             super::all_of(nodes.collect()).await
         })
-        .await?;
-        Ok(existed.iter().map(|existed| existed.load(Ordering::Relaxed)).collect())
+        .await
+        .map(drop)
     }
 
     /// Notes `keys` in every purge fence, and leaves them.

@@ -58,7 +58,10 @@ enum Command {
     /// Show a job's last runs
     Runs { job: String },
     /// Show a key's job, TTL, last purge and next refresh, and whether it matches the source
-    Explain { key: String },
+    Explain {
+        #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        key: String,
+    },
     /// Follow the invalidation events
     Events(events::Arguments),
     /// Have the daemon run jobs now

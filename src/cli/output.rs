@@ -156,8 +156,8 @@ pub(super) fn summary(report: &Report) -> String {
     ];
     let if_any = [
         (counts.held, "held"),
-        (counts.purged, "purged meanwhile"),
-        (counts.skipped, "rows skipped"),
+        (counts.purged, "left to a read after their purge"),
+        (counts.skipped, "skipped"),
     ]
     .into_iter()
     .filter(|(count, _)| *count > 0);

@@ -102,9 +102,12 @@ fn describe(receipt: &Receipt, request: &PurgeRequest) -> String {
             receipt.pending.join(", ")
         ),
         Mode::Delete => format!("purged: {keys} removed, version {version}"),
-        Mode::Refresh => {
-            format!("purged: replaced in place, but for {keys} removed, version {version}")
+        Mode::Refresh if receipt.removed == 0 => {
+            format!("refreshed: no older value is left, version {version}")
         }
+        Mode::Refresh => format!(
+            "refreshed: no older value is left; {keys} removed that no job replaced, version {version}"
+        ),
     }];
     lines.extend(
         receipt

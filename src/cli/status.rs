@@ -10,8 +10,9 @@ use super::client::Client;
 use super::output::printable;
 use super::{Context, Exit, Stop};
 use crate::api::{JobView, KeyView};
+use crate::config::{Level, Problem};
 use crate::engine::Comparison;
-use crate::model::{Report, Time};
+use crate::model::{Error, Report, Time};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -32,6 +33,12 @@ pub(super) async fn status(
     jobs.iter()
         .filter_map(|job| job.last_run.as_ref())
         .for_each(|run| context.output.report_error(run));
+    if let Some(pending) = jobs.iter().map(|job| job.pending_purges).max().filter(|most| *most > 0)
+    {
+        let error = Error::passing(format!("purges are pending, up to {pending} for a cache"))
+            .help("see the daemon's log for why");
+        context.output.warnings(&[Problem::new(Level::Warning, error, None)]);
+    }
     Ok(if check && jobs.iter().any(|job| !job.healthy) { Exit::Failed } else { Exit::Done })
 }
 
@@ -116,7 +123,12 @@ pub(super) async fn explain(context: &Context, key: String) -> Result<Exit, Stop
         });
         let lines = [
             ("key", known.key.clone()),
-            ("job", known.job.clone().unwrap_or_else(|| "none makes keys of this shape".into())),
+            (
+                "job",
+                known.job.clone().unwrap_or_else(|| {
+                    "in the configuration, none makes keys of this shape".into()
+                }),
+            ),
             ("cache", cache),
             ("source", source.to_owned()),
             ("last purge", purge),

@@ -105,6 +105,12 @@ impl Catalog {
         self.jobs.iter().find(|job| job.name == name)
     }
 
+    /// Whether `key` is another job's rather than `job`'s: that one has taken a template over, or
+    /// names the key more exactly.
+    pub fn is_anothers(&self, job: &Job, key: &[u8]) -> bool {
+        self.jobs.iter().any(|other| other.outbids(job, key))
+    }
+
     /// What every key of preheat's own starts with.
     pub fn own_prefix(&self) -> String {
         format!("{}:", self.namespace)

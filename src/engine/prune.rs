@@ -65,7 +65,7 @@ async fn sweep(
     left_behind: &mut Index,
 ) -> Result<()> {
     let (mut dropped, ours): (Vec<_>, Vec<_>) =
-        gone.iter().partition(|key| has_moved(refresh, key));
+        gone.iter().partition(|key| refresh.catalog.is_anothers(refresh.job, key));
     let (replaced, others): (Vec<_>, Vec<_>) = ours
         .into_iter()
         .partition(|key| refresh.replaced.is_some_and(|replaced| replaced.covers(key)));
@@ -104,11 +104,6 @@ async fn untag(
         writer.tags.drop_all(pairs.iter().filter(is_stale)).await?;
     }
     Ok(())
-}
-
-/// Whether `key` is now another job's: one has taken over a template, or names it more exactly.
-fn has_moved(refresh: &Refresh<'_>, key: &[u8]) -> bool {
-    refresh.catalog.jobs.iter().any(|other| other.outbids(refresh.job, key))
 }
 
 /// Deals with one batch. Returns the keys that are no longer in the cache.

@@ -90,6 +90,14 @@ impl Session<'_> {
                     round.unrecorded.iter().map(|(version, key)| (*version, &key[..])).collect();
                 writer.cache.record(&keys).await?;
             }
+            for (_, want) in round
+                .keys
+                .iter_mut()
+                .filter(|(key, _)| self.engine.catalog.is_anothers(self.job, key))
+            {
+                // That this job has no row for it says nothing.
+                *want = Want::Load;
+            }
             let outcome = self.read_again(guard, &round.keys).await;
             let mut stale = round.keys;
             stale.retain(|key, want| {

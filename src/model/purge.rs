@@ -99,7 +99,7 @@ pub enum Role {
     Reader,
     /// `preheat purge --direct`.
     Direct,
-    /// preheat itself, for a cache that went back to older data.
+    /// preheat itself: for a cache that went back to older data, or a `refresh` that took too long.
     Recovery,
 }
 

@@ -67,7 +67,8 @@ impl State {
         )
         .await?;
         // Keys that are to be deleted cannot be read again yet, and the fence tells the writers.
-        let is_ready = logged.iter().any(|one| one.purge.mode == Mode::Refresh);
+        let is_ready =
+            logged.iter().any(|one| one.purge.mode == Mode::Refresh || one.pending.is_empty());
         if is_ready { self.publish(write).await } else { write.commit().await }.map(|()| logged)
     }
 

@@ -278,7 +278,11 @@ fn the_documented_acl_is_enough(redis: &Redis) {
     assert!(redis.each::<i64>(&["TTL"]).values().all(|ttl| *ttl == -1));
 
     let daemon = project.daemon();
-    project.run(&["purge", "--key", "list:1", "--refresh"]).expect(0).says("0 keys removed");
+    project
+        .run(&["purge", "--key", "list:1", "--refresh"])
+        .expect(0)
+        .says("refreshed")
+        .hides("removed");
     project.run(&["purge", "--job", "set"]).expect(0);
     daemon.report("set", |report| report["status"] == "ok");
     daemon.stop().hides("WARN").hides("ERROR");

@@ -292,6 +292,9 @@ fn an_unreachable_primary_makes_a_purge_incomplete_and_it_says_so() {
         .says(&away.port.to_string());
     assert_eq!(outcome.reports()[0]["pending"], json!(["main"]));
     assert_eq!(redis.keys(), [""; 0], "the other primaries are purged");
+    let events =
+        crate::state::with_state(&project, async |state| state.events_after(0).await.unwrap());
+    assert!(events.last().unwrap().json.contains(r#""reason":"purge""#), "and that is announced");
 }
 
 #[test]
@@ -320,4 +323,31 @@ fn a_removed_job_is_orphaned_until_its_keys_are_purged() {
     project.run(&["purge", "--job", "items"]).expect(0).says("5 keys removed");
     assert_eq!((api.get("/v1/jobs"), redis.keys().len()), (json!([]), 0));
     assert!(!redis.call::<bool>(&["EXISTS", "preheat:fence:items"]));
+}
+
+#[test]
+fn a_key_that_two_templates_fit_is_refreshed_by_its_owner() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 20), Redis::start());
+    let reviews = items().replace("jobs.items", "jobs.reviews").replace("{id}", "{id}:reviews");
+    let project = Project::new(&database, &redis, &(items() + &reviews));
+    let (daemon, api) = serve(&project);
+    for id in 1..20 {
+        api.purge(json!({"keys": [format!("item:{id}:reviews")], "mode": "refresh"}));
+    }
+    api.post("/v1/jobs/reviews/pause", 200);
+    assert_eq!(api.purge(json!({"keys": ["item:20:reviews"], "mode": "refresh"}))["removed"], 1);
+    daemon.stop();
+    assert_eq!(redis.keys().len(), 39);
+}
+
+#[test]
+fn a_refresh_that_takes_too_long_deletes_and_the_key_still_comes_back() {
+    let (database, redis) = (Database::with_items(Kind::Postgres, 5), Redis::start());
+    Gate::close(&database).open();
+    let project = Project::new(&database, &redis, &items().replace("from items", "from gated"));
+    let (_daemon, api) = serve(&project);
+    let gate = Gate::close(&database);
+    assert_eq!(api.purge(json!({"keys": ["item:1"], "mode": "refresh"}))["removed"], 1);
+    gate.open();
+    wait_for("the key to be back", || redis.get("item:1") == item(1));
 }

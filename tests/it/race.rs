@@ -221,3 +221,44 @@ fn a_purge_wins_against_a_run_that_was_frozen_with_the_old_rows_at_hand() {
         );
     }
 }
+
+#[test]
+fn an_answered_purge_is_never_lost_behind_a_refresh_whose_run_is_slow() {
+    let (database, mut redis) = (Database::with_items(Kind::Postgres, 5), Redis::start());
+    crate::promises::Gate::close(&database).open();
+    let project = Project::new(&database, &redis, &items().replace("from items", "from gated"));
+    let (_daemon, api) = serve(&project);
+    redis.run(&["SET", "app:1", "stale"]);
+    let snapshot = redis.snapshot();
+    let gate = crate::promises::Gate::close(&database);
+    api.post("/v1/jobs/items/run", 202);
+    gate.wait_until_reached();
+    redis.nodes[0].server.stop();
+    api.purge_to(202, json!({"job": "items", "mode": "refresh"}));
+    api.purge_to(202, json!({"keys": ["app:1"]}));
+    wait_for("status to show it", || {
+        project.run(&["status", "--check"]).text().contains("purges are pending")
+    });
+
+    redis.restart_from(&snapshot);
+    wait_for("both purges, while the run still waits", || redis.keys().is_empty());
+    gate.open();
+    wait_for("the job's keys to be back", || redis.keys().len() == 5);
+}
+
+#[test]
+fn a_frozen_cache_leaves_a_purge_pending() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 5), Redis::start());
+    let project = Project::new(&database, &redis, &items());
+    let (_daemon, api) = serve(&project);
+    redis.run(&["SET", "app:1", "stale"]);
+    crate::support::process::signal(redis.nodes[0].server.pid, "STOP");
+    assert_eq!(
+        api.purge_to(202, json!({"keys": ["app:1"]}))["error"],
+        "cache `main`: no answer within 3s"
+    );
+    crate::support::process::signal(redis.nodes[0].server.pid, "CONT");
+    wait_for("the purge", || {
+        api.get("/v1/purges")[0]["pending"] == json!([]) && redis.get("app:1").is_none()
+    });
+}

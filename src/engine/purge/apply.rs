@@ -1,24 +1,33 @@
 //! Applying logged purges to caches, and announcing them. It is safe to repeat.
 
-use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use chrono::Utc;
 use futures_util::future::join_all;
 
-use super::replace::Replaced;
+use super::replace::{Patience, Replaced};
 use super::strike::Tally;
 use super::{Purger, Receipt, lock};
 use crate::cache::Stroke;
-use crate::model::{Mode, Notice, Purge, Reach, Reason, Result, Scope, Selector};
+use crate::model::{Error, Mode, Notice, Purge, Reach, Reason, Result, Scope, Selector};
 use crate::state::{Applied, Logged};
+
+/// Purges by key take turns, so a frozen cache must not keep one for long. It is then pending.
+const KEYS_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Purger {
     /// Applies `purges` to `caches`. They are either one purge, or all deletions by key.
-    pub(super) async fn apply(&self, purges: &[Logged], caches: &[String]) -> Result<Vec<Receipt>> {
+    pub(super) async fn apply(
+        &self,
+        purges: &[Logged],
+        caches: &[String],
+        patience: Patience,
+    ) -> Result<Vec<Receipt>> {
         let tallies: Vec<_> =
             purges.iter().map(|logged| Tally::new(self.prefix_of(&logged.purge))).collect();
         let outcomes =
-            join_all(caches.iter().map(|cache| self.apply_to(cache, purges, &tallies))).await;
+            join_all(caches.iter().map(|cache| self.apply_to(cache, purges, &tallies, patience)))
+                .await;
         let is_done = |cache: &String| match caches.iter().position(|tried| tried == cache) {
             Some(tried) => outcomes[tried].is_ok(),
             None => !self.engine.caches.contains_key(cache),
@@ -37,7 +46,9 @@ impl Purger {
                 ..tally.receipt(&logged.purge)
             })
             .collect();
-        if !caches.is_empty() && outcomes.iter().all(Result::is_err) {
+        // Some primaries of a Cluster may have had it, and their keys' readers must hear of that.
+        let any_removed = receipts.iter().any(|receipt| receipt.removed > 0);
+        if !caches.is_empty() && outcomes.iter().all(Result::is_err) && !any_removed {
             return Ok(receipts);
         }
 
@@ -59,27 +70,46 @@ impl Purger {
         Ok(receipts)
     }
 
-    async fn apply_to(&self, cache: &str, purges: &[Logged], tallies: &[Tally]) -> Result<()> {
-        let replaced = match purges {
-            [only] => self.replaced(only, cache).await?,
-            _ => Replaced::default(),
+    async fn apply_to(
+        &self,
+        cache: &str,
+        purges: &[Logged],
+        tallies: &[Tally],
+        patience: Patience,
+    ) -> Result<()> {
+        let ([only], [tally]) = (purges, tallies) else {
+            return self.delete_by_key(cache, purges, tallies, &Replaced::default()).await;
         };
+        let replaced = self.replaced(only, cache, patience).await?;
+        match only.purge.selector {
+            Selector::Keys(_) => self.delete_by_key(cache, purges, tallies, &replaced).await?,
+            _ => self.strike(Stroke::Delete, &only.purge, cache, &replaced, tally).await?,
+        }
+        if replaced.cut_short { self.log_as_deleted(&only.purge).await } else { Ok(()) }
+    }
+
+    async fn delete_by_key(
+        &self,
+        cache: &str,
+        purges: &[Logged],
+        tallies: &[Tally],
+        replaced: &Replaced,
+    ) -> Result<()> {
         let (mut keys, mut owners) = (Vec::new(), Vec::new());
         for (logged, tally) in purges.iter().zip(tallies) {
-            let Selector::Keys(named) = &logged.purge.selector else {
-                return self.strike(Stroke::Delete, &logged.purge, cache, &replaced, tally).await;
-            };
-            for key in named.iter().map(String::as_bytes).filter(|key| !replaced.contains(key)) {
+            let named = logged.purge.selector.words().iter().map(String::as_bytes);
+            for key in named.filter(|key| !replaced.contains(key)) {
                 keys.push((logged.version, key));
-                owners.push(tally);
+                owners.push(&tally.existing);
             }
         }
-        for (existed, tally) in
-            self.engine.caches[cache].purge_keys(&keys).await?.into_iter().zip(owners)
-        {
-            tally.existing.fetch_add(existed.into(), Ordering::Relaxed);
-        }
-        Ok(())
+        let deleting = tokio::time::timeout(
+            KEYS_TIMEOUT,
+            self.engine.caches[cache].purge_keys(&keys, &owners),
+        );
+        deleting
+            .await
+            .map_err(|_| Error::passing(format!("cache `{cache}`: no answer within 3s")))?
     }
 
     /// What a purge's keys are expected to start with.

@@ -9,9 +9,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use chrono::Utc;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 
 use super::apply::is_batchable;
+use super::replace::Patience;
 use super::{BATCH, Purger, lock};
 use crate::cache::NodeId;
 use crate::engine::Tail;
@@ -32,7 +33,12 @@ pub(super) struct Watch {
 
 impl Purger {
     pub async fn keep(&self) -> Infallible {
-        join_all(self.engine.catalog.caches.keys().map(|cache| self.keep_cache(cache))).await;
+        // A long scan for a pending purge must not hide a restart.
+        let caches = self.engine.catalog.caches.keys();
+        join_all(Vec::from_iter(
+            caches.map(|cache| join(self.watch_marks(cache), self.watch_pending(cache))),
+        ))
+        .await;
         std::future::pending().await
     }
 
@@ -54,16 +60,29 @@ impl Purger {
         lock(&self.watches).get(cache)?.answers
     }
 
-    async fn keep_cache(&self, cache: &str) {
+    async fn watch_pending(&self, cache: &str) {
         // A purge that is newer than the last look is likely still in the hands of whoever logged it.
-        let mut last_look = None;
+        let (mut last_look, mut was_fine) = (None, true);
         loop {
-            let looking = async {
-                let latest = self.state.position().await?.latest;
-                self.check_marks(cache).await?;
-                self.apply_pending(cache, last_look.replace(latest).unwrap_or(latest)).await
-            };
-            let outcome = looking.await;
+            if self.answers(cache) == Some(true) {
+                let looking = async {
+                    let latest = self.state.position().await?.latest;
+                    self.apply_pending(cache, last_look.replace(latest).unwrap_or(latest)).await
+                };
+                let outcome = looking.await;
+                if let (true, Err(error)) =
+                    (std::mem::replace(&mut was_fine, outcome.is_ok()), outcome)
+                {
+                    tracing::warn!(%error, "cannot apply a pending purge");
+                }
+            }
+            tokio::time::sleep(PERIOD).await;
+        }
+    }
+
+    async fn watch_marks(&self, cache: &str) {
+        loop {
+            let outcome = self.check_marks(cache).await;
             let answered = lock(&self.watches)
                 .entry(cache.to_owned())
                 .or_default()
@@ -111,7 +130,7 @@ impl Purger {
             let batches: Vec<_> =
                 page.chunk_by(together).flat_map(|run| run.chunks(BATCH)).collect();
             for batch in batches {
-                let receipts = self.apply(batch, &[cache.to_owned()]).await?;
+                let receipts = self.apply(batch, &[cache.to_owned()], Patience::None).await?;
                 if let Some(error) = receipts.into_iter().find_map(|receipt| receipt.error) {
                     return Err(Error::passing(error));
                 }

@@ -21,6 +21,7 @@ use utoipa::ToSchema;
 use super::Engine;
 use crate::model::{Actor, Error, Mode, Purge, Result, Selector};
 use crate::state::State;
+use replace::Patience;
 
 /// Purges by key that share one write to the log and one round trip to each primary.
 const BATCH: usize = 256;
@@ -116,7 +117,7 @@ impl Purger {
         let purges = purges.into_iter().map(|purge| (purge, caches.clone())).collect();
         let logged = self.state.log_purges(purges, Utc::now()).await?;
         lock(&self.in_hand).extend(logged.iter().map(|logged| logged.version));
-        let receipts = self.apply(&logged, &caches).await;
+        let receipts = self.apply(&logged, &caches, Patience::Usual).await;
         logged.iter().for_each(|logged| _ = lock(&self.in_hand).remove(&logged.version));
         receipts
     }

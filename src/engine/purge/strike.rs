@@ -1,5 +1,6 @@
 //! Finding a purge's keys in one cache, to delete them or, in a dry run, to count them.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -46,7 +47,13 @@ impl Tally {
     }
 
     pub fn receipt(&self, purge: &Purge) -> Receipt {
-        let note = matches!(purge.selector, Selector::Tags(_)).then(|| TAGS_NOTE.into());
+        let note = match &purge.selector {
+            Selector::Tags(_) => Some(TAGS_NOTE.into()),
+            Selector::Keys(keys) if keys.is_empty() => {
+                Some("preheat's own keys are never purged".into())
+            }
+            _ => None,
+        };
         Receipt { removed: self.existing.load(Ordering::Relaxed), note, ..Receipt::default() }
     }
 }
@@ -72,7 +79,14 @@ impl Purger {
         for cache in self.engine.catalog.caches.keys() {
             self.strike(Stroke::Count, &purge, cache, &Replaced::default(), &tally).await?;
         }
-        Ok(Receipt { sample: Some(lock(&tally.sample).clone()), ..tally.receipt(&purge) })
+        let (named, mut sample) = (lock(&tally.sample).clone(), BTreeSet::new());
+        for cache in self.engine.caches.values() {
+            let there = cache.exist(&Vec::from_iter(named.iter().map(String::as_bytes))).await?;
+            sample.extend(
+                named.iter().zip(there).filter(|(_, there)| *there).map(|(key, _)| key.clone()),
+            );
+        }
+        Ok(Receipt { sample: Some(sample.into_iter().collect()), ..tally.receipt(&purge) })
     }
 
     /// Deletes or counts the keys of `purge` in the cache of that `name`, but for the `replaced` ones.
