@@ -171,7 +171,7 @@ impl Bench<'_> {
         };
         if way == Way::Refresh {
             assert!(
-                self.redis.calls("mset") > self.rows / 500,
+                self.redis.calls("mset") > self.rows / 1000,
                 "the changes are spread over the table"
             );
         }

@@ -118,7 +118,7 @@ impl Cache {
                     .arg("MATCH")
                     .arg(glob)
                     .arg("COUNT")
-                    .arg(2 * Entries::MAX_KEYS)
+                    .arg(Entries::MAX_KEYS)
                     .take();
                 let (next, keys): (u64, Vec<Vec<u8>>) = node.ask_one(scan).await?;
                 Ok(Some((keys, Some(next).filter(|next| *next != 0))))

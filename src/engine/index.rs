@@ -58,7 +58,17 @@ impl Index {
 
     /// Notes a key of the ledger. Returns whether it was new.
     pub fn insert(&mut self, key: &[u8]) -> bool {
-        let hash = self.hash(key);
+        self.insert_hash(self.hash(key))
+    }
+
+    /// As [`Self::insert`] for each, but quicker for the reason that [`Self::sight`] gives.
+    pub fn insert_all<'a>(&mut self, keys: impl Iterator<Item = &'a [u8]>) {
+        let hashes: Vec<_> = keys.map(|key| self.hash(key)).collect();
+        hashes.into_iter().for_each(|hash| _ = self.insert_hash(hash));
+    }
+
+    #[inline]
+    fn insert_hash(&mut self, hash: u64) -> bool {
         let Entry::Vacant(slot) = self.entry(hash) else { return false };
         slot.insert(hash);
         true

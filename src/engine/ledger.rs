@@ -35,13 +35,13 @@ impl<'a> Log<'a> {
             && let Some(chunk) = replay.next().await?
         {
             index.logged.chunks += 1;
-            for record in chunk.records().filter(|record| wanted(record)) {
-                index.logged.records += 1;
-                match chunk.change {
-                    Change::Added => _ = index.insert(record),
-                    Change::Dropped => _ = index.remove(record),
-                }
+            let mut count = 0;
+            let records = chunk.records().filter(|record| wanted(record)).inspect(|_| count += 1);
+            match chunk.change {
+                Change::Added => index.insert_all(records),
+                Change::Dropped => records.for_each(|record| _ = index.remove(record)),
             }
+            index.logged.records += count;
         }
         Ok(index)
     }

@@ -65,16 +65,18 @@ impl Session<'_> {
         reading: &mut Option<Reading>,
     ) -> Result<Option<Hold>> {
         let (guard, backlog) = self.open(request.trigger == Trigger::Manual).await?;
-        let known = Known {
-            keys: self.keys.load_and_tidy().await?,
-            tags: self.tags.load_and_tidy().await?,
-        };
         let source = &self.engine.sources[&self.job.source];
         let after_purge = backlog.any || self.record.history.incomplete;
         if source.may_lag() && !after_purge {
             guard.distrust_replica().await?;
         }
         let freshness = if after_purge { Freshness::Latest } else { Freshness::MayLag };
+        let reading = reading.insert(source.read(&self.job.query, freshness));
+        reading.start();
+        let known = Known {
+            keys: self.keys.load_and_tidy().await?,
+            tags: self.tags.load_and_tidy().await?,
+        };
         let refresh = Refresh {
             started,
             force: request.force,
@@ -85,7 +87,7 @@ impl Session<'_> {
         let read = CancellationToken::new();
         let full = async {
             let _ended = read.clone().drop_guard();
-            refresh.perform(reading.insert(source.read(&self.job.query, freshness)), known).await
+            refresh.perform(reading, known).await
         };
         let (hold, narrowed) = tokio::join!(full, self.reread_until(&guard, &read));
         let hold = hold.and_then(|hold| narrowed.map(|()| hold))?;

@@ -16,8 +16,8 @@ pub struct Entries {
 }
 
 impl Entries {
-    /// Redis takes about half a millisecond for this many strings, and four times that in Lua.
-    pub const MAX_KEYS: usize = 400;
+    /// Redis takes under a millisecond for this many strings, and four times that in Lua.
+    pub const MAX_KEYS: usize = 750;
     /// Fields, members and scores cost Redis about as much as keys do.
     pub const MAX_WORDS: usize = 1500;
     /// Copying this much holds Redis for well under a millisecond.

@@ -44,8 +44,13 @@ impl Rows {
         self.kinds.push(kind);
     }
 
+    /// About how many bytes of memory it takes.
+    pub fn size(&self) -> usize {
+        self.cells.size() + self.cells.len() * size_of::<usize>()
+    }
+
     pub fn is_full(&self) -> bool {
-        self.cells.size() + self.cells.len() * size_of::<usize>() >= Self::FULL
+        self.size() >= Self::FULL
     }
 
     /// Moves the rows out, and leaves room for as many again.

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
 use crate::config::{Database, SourceConfig};
@@ -24,8 +24,9 @@ pub use narrow::Narrowing;
 use server::Pool;
 use sink::{Extent, Sink};
 
-/// Chunks of rows between the database and the renderer.
-const QUEUE: usize = 4;
+/// Bytes of rows between the database and the renderer. That is enough for the database to go on
+/// while the ledger is loaded, or while the processors are busy with the cache.
+const QUEUE: usize = 12 * 1024 * 1024;
 /// How long stopping a query may take. It needs a new connection.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -73,7 +74,7 @@ impl Source {
         self.primary.is_some()
     }
 
-    /// The rows of `query`. Nothing happens until its columns are asked for.
+    /// The rows of `query`. Nothing happens until it is started.
     pub fn read(&self, query: &Query, freshness: Freshness) -> Reading {
         self.prepare(query, freshness, Extent::Rows)
     }
@@ -98,14 +99,14 @@ impl Source {
     }
 
     fn prepare(&self, query: &Query, freshness: Freshness, extent: Extent) -> Reading {
-        let (start, started) = oneshot::channel();
-        let (queue, rows) = mpsc::channel(QUEUE);
+        let ((start, started), (announce, columns)) = (oneshot::channel(), oneshot::channel());
+        let (queue, rows) = mpsc::unbounded_channel();
         let primary = self.primary.as_ref().filter(|_| freshness == Freshness::Latest);
         let (backend, query) = (primary.unwrap_or(&self.usual).clone(), query.clone());
         let (place, permits) = (format!("source `{}`", self.name), self.permits.clone());
         let task = tokio::spawn(async move {
-            let Ok(columns) = started.await else { return Ok(()) };
-            let sink = Sink::new(extent, columns, queue);
+            let Ok(()) = started.await else { return Ok(()) };
+            let sink = Sink::new(extent, announce, queue);
             let _permit = tokio::select! {
                 permit = permits.acquire() => permit,
                 () = sink.abandoned() => return Ok(()),
@@ -117,25 +118,30 @@ impl Source {
             };
             outcome.map_err(|error| error.within(place))
         });
-        Reading { start: Some(start), rows, task: Some(task) }
+        Reading { start: Some(start), rows, columns, task: Some(task) }
     }
 }
 
 /// One query, under way.
 pub struct Reading {
-    start: Option<oneshot::Sender<oneshot::Sender<Vec<String>>>>,
-    rows: mpsc::Receiver<Rows>,
+    start: Option<oneshot::Sender<()>>,
+    rows: mpsc::UnboundedReceiver<(Rows, OwnedSemaphorePermit)>,
+    columns: oneshot::Receiver<Vec<String>>,
     task: Option<JoinHandle<Result<()>>>,
 }
 
 impl Reading {
-    /// Starts the query, and returns the names of its columns.
-    pub async fn columns(&mut self) -> Result<Vec<String>> {
-        let (sender, columns) = oneshot::channel();
+    /// Starts the query, unless it has been.
+    pub fn start(&mut self) {
         if let Some(start) = self.start.take() {
-            _ = start.send(sender);
+            _ = start.send(());
         }
-        match columns.await {
+    }
+
+    /// Starts the query, and returns the names of its columns. Call it once.
+    pub async fn columns(&mut self) -> Result<Vec<String>> {
+        self.start();
+        match (&mut self.columns).await {
             Ok(columns) => Ok(columns),
             Err(_) => self.outcome().await.and(Err(Error::permanent("the query has no columns"))),
         }
@@ -145,7 +151,7 @@ impl Reading {
     /// an error, never a short result.
     pub async fn next(&mut self) -> Result<Option<Rows>> {
         match self.rows.recv().await {
-            Some(rows) => Ok(Some(rows)),
+            Some((rows, _room)) => Ok(Some(rows)),
             None => self.outcome().await.map(|()| None),
         }
     }

@@ -1,8 +1,10 @@
 //! The database's end of a read: where a back end puts the columns and then the rows.
 
-use tokio::sync::{mpsc, oneshot};
+use std::sync::Arc;
 
-use super::Narrowing;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+use super::{Narrowing, QUEUE};
 use crate::model::{Error, Result, Rows};
 
 /// How much of a query's result is wanted.
@@ -15,16 +17,18 @@ pub(super) enum Extent {
 pub(super) struct Sink {
     extent: Extent,
     columns: Option<oneshot::Sender<Vec<String>>>,
-    queue: mpsc::Sender<Rows>,
+    queue: mpsc::UnboundedSender<(Rows, OwnedSemaphorePermit)>,
+    /// What bounds the queue: a permit for each byte.
+    room: Arc<Semaphore>,
 }
 
 impl Sink {
     pub fn new(
         extent: Extent,
         columns: oneshot::Sender<Vec<String>>,
-        queue: mpsc::Sender<Rows>,
+        queue: mpsc::UnboundedSender<(Rows, OwnedSemaphorePermit)>,
     ) -> Self {
-        Self { extent, columns: Some(columns), queue }
+        Self { extent, columns: Some(columns), queue, room: Arc::new(Semaphore::new(QUEUE)) }
     }
 
     pub fn narrowing(&self) -> Option<&Narrowing> {
@@ -45,12 +49,16 @@ impl Sink {
 
     /// Passes `rows` on, and waits while the queue is full.
     pub async fn send(&self, rows: &mut Rows) -> Result<()> {
-        self.queue.send(rows.take()).await.map_err(|_| Self::unwanted())
+        let room = self.room.clone().acquire_many_owned(rows.size().min(QUEUE) as u32);
+        tokio::select! {
+            Ok(room) = room => self.queue.send((rows.take(), room)).map_err(|_| Self::unwanted()),
+            () = self.queue.closed() => Err(Self::unwanted()),
+        }
     }
 
     /// As [`Self::send`], from a thread outside the runtime.
     pub fn blocking_send(&self, rows: &mut Rows) -> Result<()> {
-        self.queue.blocking_send(rows.take()).map_err(|_| Self::unwanted())
+        tokio::runtime::Handle::current().block_on(self.send(rows))
     }
 
     /// Resolves when the consumer has left.
