@@ -125,11 +125,7 @@ fn a_cache_that_evicts_a_runs_fence_is_named_as_out_of_memory() {
 fn after_a_restart_during_a_run_or_between_runs_the_next_succeeds_unaided() {
     let (database, mut redis) = (Database::with_items(Kind::Postgres, 3000), Redis::start());
     let gate = Gate::close(&database);
-    let project = Project::new(
-        &database,
-        &redis,
-        &format!("{}every = '2s'", items().replace("from items", "from gated")),
-    );
+    let project = Project::new(&database, &redis, &items().replace("from items", "from gated"));
     let daemon = project.daemon();
     gate.wait_until_reached();
     redis.restart();
@@ -140,7 +136,8 @@ fn after_a_restart_during_a_run_or_between_runs_the_next_succeeds_unaided() {
     assert_eq!((&retry["trigger"], counts(&retry)), (&"retry".into(), [3000, 0, 0, 0]));
 
     redis.restart();
-    wait_for("the keys to be back", || redis.keys().len() == 3000);
+    project.run(&["trigger", "items", "--wait"]).expect(0);
+    assert_eq!(redis.keys().len(), 3000);
 }
 
 #[test]
