@@ -13,7 +13,7 @@ use super::Engine;
 use super::guard::{Backlog, Guard, Lane};
 use super::ledger::Ledger;
 use super::writer::{Unannounced, Writer};
-use crate::model::{Error, History, Job, Notice, Reason, Report, Result, Scope, Status};
+use crate::model::{Changed, Error, History, Job, Notice, Reason, Report, Result, Scope, Status};
 use crate::state::{Book, JobRecord, Lease, Progress, Release, State};
 
 /// How some work ended: with its outcome, or early.
@@ -74,20 +74,14 @@ impl<'a> Session<'a> {
         self.state.confirm(self.lease).await?;
         if self.record.owes_event {
             // What the last holder wrote is not known, but now no more of it can land.
-            let mut prefix = self.job.key.prefix().to_owned();
-            while self
-                .record
-                .history
-                .place
-                .as_ref()
-                .is_some_and(|old| !old.key.prefix().starts_with(&prefix))
-            {
-                prefix.pop();
+            let mut changed = Changed::under(self.job.key.prefix());
+            if let Some(old) = &self.record.history.place {
+                changed.note(old.key.prefix().as_bytes());
             }
             let notice = Notice {
                 reason: Reason::Refresh,
                 job: Some(self.job.name.clone()),
-                scope: Scope::Prefix(prefix),
+                scope: Scope::Prefix(changed.prefix().to_owned()),
             };
             self.state.advance(self.lease, self.progress(Some(notice)), Utc::now()).await?;
             self.owes_event.store(false, Ordering::Relaxed);

@@ -9,7 +9,7 @@ use super::replace::{Patience, Replaced};
 use super::strike::Tally;
 use super::{Purger, Receipt, lock};
 use crate::cache::Stroke;
-use crate::model::{Error, Mode, Notice, Purge, Reach, Reason, Result, Scope, Selector};
+use crate::model::{Error, Notice, Purge, Reach, Reason, Result, Scope, Selector};
 use crate::state::{Applied, Logged};
 
 /// Purges by key take turns, so a frozen cache must not keep one for long. It is then pending.
@@ -153,9 +153,4 @@ impl Purger {
         }
         self.state.forget_job(job).await
     }
-}
-
-/// Whether `purge` can share a batch with others.
-pub(super) fn is_batchable(purge: &Purge) -> bool {
-    purge.mode == Mode::Delete && matches!(purge.selector, Selector::Keys(_))
 }

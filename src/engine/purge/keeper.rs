@@ -11,9 +11,8 @@ use std::time::Duration;
 use chrono::Utc;
 use futures_util::future::{join, join_all};
 
-use super::apply::is_batchable;
 use super::replace::Patience;
-use super::{BATCH, Purger, lock};
+use super::{BATCH, Purger, is_batchable, lock};
 use crate::cache::NodeId;
 use crate::engine::Tail;
 use crate::model::{Actor, Error, Mode, Purge, Reach, Result, Role, Selector};
@@ -125,8 +124,9 @@ impl Purger {
             page.retain(|logged| {
                 logged.pending.iter().any(is_mine) && !lock(&self.in_hand).contains(&logged.version)
             });
-            let together =
-                |a: &Logged, b: &Logged| is_batchable(&a.purge) && is_batchable(&b.purge);
+            let together = |a: &Logged, b: &Logged| {
+                [a, b].iter().all(|one| is_batchable(one.purge.mode, &one.purge.selector))
+            };
             let batches: Vec<_> =
                 page.chunk_by(together).flat_map(|run| run.chunks(BATCH)).collect();
             for batch in batches {

@@ -100,7 +100,7 @@ impl Purger {
     /// Once it is logged, the purge is applied even if this is dropped or the process dies.
     pub async fn purge(self: &Arc<Self>, order: Order) -> Result<Receipt> {
         let stopped = || Error::passing("preheat is shutting down");
-        if order.mode == Mode::Delete && matches!(order.selector, Selector::Keys(_)) {
+        if is_batchable(order.mode, &order.selector) {
             let (reply, receipt) = oneshot::channel();
             self.queue.send((self.resolve(order).await?, reply)).await.map_err(|_| stopped())?;
             return receipt.await.map_err(|_| stopped())?;
@@ -125,6 +125,11 @@ impl Purger {
     fn all_caches(&self) -> Vec<String> {
         self.engine.catalog.caches.keys().cloned().collect()
     }
+}
+
+/// Whether a purge can share a batch with others.
+fn is_batchable(mode: Mode, selector: &Selector) -> bool {
+    mode == Mode::Delete && matches!(selector, Selector::Keys(_))
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
