@@ -20,7 +20,7 @@ use utoipa::ToSchema;
 
 use super::Engine;
 use crate::model::{Actor, Error, Mode, Purge, Result, Selector};
-use crate::state::State;
+use crate::state::{Logged, State};
 use replace::Patience;
 
 /// Purges by key that share one write to the log and one round trip to each primary.
@@ -116,14 +116,29 @@ impl Purger {
     async fn execute(&self, purges: Vec<Purge>, caches: Vec<String>) -> Result<Vec<Receipt>> {
         let purges = purges.into_iter().map(|purge| (purge, caches.clone())).collect();
         let logged = self.state.log_purges(purges, Utc::now()).await?;
-        lock(&self.in_hand).extend(logged.iter().map(|logged| logged.version));
-        let receipts = self.apply(&logged, &caches, Patience::Usual).await;
-        logged.iter().for_each(|logged| _ = lock(&self.in_hand).remove(&logged.version));
-        receipts
+        let _in_hand = InHand::take(&self.in_hand, &logged);
+        self.apply(&logged, &caches, Patience::Usual).await
     }
 
     fn all_caches(&self) -> Vec<String> {
         self.engine.catalog.caches.keys().cloned().collect()
+    }
+}
+
+/// Keeps the keeper away from some purges, until applying them ends or is dropped.
+struct InHand<'a>(&'a Mutex<HashSet<i64>>, &'a [Logged]);
+
+impl<'a> InHand<'a> {
+    fn take(versions: &'a Mutex<HashSet<i64>>, purges: &'a [Logged]) -> Self {
+        lock(versions).extend(purges.iter().map(|logged| logged.version));
+        Self(versions, purges)
+    }
+}
+
+impl Drop for InHand<'_> {
+    fn drop(&mut self) {
+        let mut versions = lock(self.0);
+        self.1.iter().for_each(|logged| _ = versions.remove(&logged.version));
     }
 }
 
