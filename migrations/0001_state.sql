@@ -19,8 +19,26 @@ create table preheat_jobs (
     -- The purges up to these versions need no more reading, by keys and by a full run.
     reread       bigint not null,
     reloaded     bigint not null,
+    -- The address of its cache, and the stamp that its last session left there; 0 once that is lost.
+    cache        text   not null default '',
+    stamp        bigint not null default 0,
+    -- What the leases up to this epoch wrote may be gone: wiped (loss 0) or evicted (1).
+    lost_epoch   bigint not null default 0,
+    loss         bigint not null default 0,
     -- JSON: what the last run left for the next.
     history      text   not null default '{}'
+);
+create index preheat_stamps on preheat_jobs (cache, stamp);
+
+-- Some keys of each job's last complete run, each behind its length as a u32, low byte first.
+create table preheat_samples (
+    job    text  primary key,
+    sample bytea not null
+);
+
+create table preheat_sources (
+    name         text   primary key,
+    paused_until bigint not null
 );
 
 create table preheat_runs (
@@ -51,7 +69,9 @@ create table preheat_ledger (
 create table preheat_clock (
     version        bigint not null,
     -- The highest version of a purge that has been forgotten.
-    purges_trimmed bigint not null
+    purges_trimmed bigint not null,
+    -- Random, from the first opening on. It tells the caches which installation they belong to.
+    id             text   not null default ''
 );
 insert into preheat_clock (version, purges_trimmed) values (0, 0);
 

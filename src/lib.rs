@@ -14,7 +14,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | [`cli`] | Arguments in, exit status out; one file a command |
-//! | [`daemon`] | Wiring and signals |
+//! | [`daemon`] | Wiring, signals, reloads and systemd |
 //! | [`api`] | Routes, tokens and metrics |
 //! | [`scheduler`] | When jobs run |
 //! | [`engine`] | What runs and purges do, and the relay of events |
@@ -37,6 +37,9 @@
 //! | fence | What makes a cache refuse a write that a later lease or a purge has overtaken |
 //! | purge | An order that some keys' values be gone, logged before it is applied |
 //! | event | What applications must drop from their own copies, with a version |
+//! | peak | A time of traffic, which a job's keys are to be ready for and to outlive |
+//! | lead | How long before a peak its job runs |
+//! | stamp | What a session leaves in a cache, and by whose absence a loss shows |
 //! | hold | A mass removal that waits for a later run to agree |
 //!
 //! The library exists for the binary and its tests. The stable interface is the command line.

@@ -1,5 +1,6 @@
 //! Times preheat beside its peers. `scripts/bench` runs it, and docs/performance.md has its figures.
 
+mod daemon;
 mod load;
 mod purge;
 #[expect(dead_code, reason = "the tests use the rest")]
@@ -17,7 +18,9 @@ const CHANGE_ONE_PER_CENT: &str = "
     update products set stock = stock + 1 where id % 100 = 0; vacuum products; checkpoint";
 
 fn main() {
+    let parts = ["load", "purge", "daemon"];
     let has = |word| std::env::args().any(|argument| argument == word);
+    let wants = |part| has(part) || !parts.into_iter().any(has);
     let rows =
         std::env::args().find_map(|word| word.replace('_', "").parse().ok()).unwrap_or(1_000_000);
     let table =
@@ -29,11 +32,14 @@ fn main() {
          \\set rows {rows}
          \\i {table}"
     ));
-    if !has("purge") {
+    if wants("load") {
         load::run(&database, rows);
     }
-    if !has("load") {
+    if wants("purge") {
         purge::run(&database, rows);
+    }
+    if wants("daemon") {
+        daemon::run(&database);
     }
 }
 

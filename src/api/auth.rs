@@ -19,6 +19,7 @@ use crate::config::{AdminConfig, Token};
 use crate::model::{Actor, Error, Result, Role};
 
 /// Each token's digest, so that comparing takes the same time whatever is shown, of any length.
+#[derive(PartialEq, Eq)]
 pub struct Tokens(Vec<([u8; 32], Role)>);
 
 impl Tokens {

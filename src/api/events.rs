@@ -43,11 +43,12 @@ pub(super) async fn stream(
     })?;
     let closing = api.closing.clone().cancelled_owned();
     // If the state database fails, the stream ends and the reader resumes.
-    let batches = stream::unfold((api, permit, after), |(api, permit, after)| async move {
-        let events = api.feed.after(after).await.ok()?;
-        let last = events.last().map_or(after, |last| last.version);
-        Some((stream::iter(events), (api, permit, last)))
-    });
+    let batches =
+        stream::unfold((api.feed.clone(), permit, after), |(feed, permit, after)| async move {
+            let events = feed.after(after).await.ok()?;
+            let last = events.last().map_or(after, |last| last.version);
+            Some((stream::iter(events), (feed, permit, last)))
+        });
     let events = batches
         .flatten()
         .map(|event| sse::Event::default().id(event.version.to_string()).data(&*event.json));

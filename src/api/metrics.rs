@@ -1,5 +1,6 @@
 //! `/metrics`. Labels are names from the configuration, so they are bounded and hold no key.
 
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::extract::State;
@@ -13,7 +14,7 @@ use prometheus_client::registry::Registry;
 
 use super::{Problem, Shared};
 use crate::engine::Receipt;
-use crate::model::{Error, Report, Status};
+use crate::model::{Error, Report};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -27,6 +28,7 @@ pub struct Metrics {
     purges: Family<Labels, Counter>,
     purged_keys: Counter,
     purge_seconds: Histogram,
+    reload_refused: AtomicBool,
 }
 
 impl Default for Metrics {
@@ -39,6 +41,7 @@ impl Default for Metrics {
             purges,
             purged_keys,
             purge_seconds: Histogram::new(exponential_buckets(0.001, 3.0, 10)),
+            reload_refused: false.into(),
         }
     }
 }
@@ -57,6 +60,15 @@ impl Metrics {
         for (change, count) in keys {
             self.keys.get_or_create(&vec![job.clone(), ("change", change.into())]).inc_by(count);
         }
+    }
+
+    pub fn note_reload(&self, succeeded: bool) {
+        self.reload_refused.store(!succeeded, Ordering::Relaxed);
+    }
+
+    /// False from a reload that was refused until one that is not.
+    pub fn is_current(&self) -> bool {
+        !self.reload_refused.load(Ordering::Relaxed)
     }
 
     pub(super) fn note_purge(&self, selector: &str, receipt: &Receipt, took: Duration) {
@@ -80,46 +92,76 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
     registry.register("purged_keys", "Keys that they deleted", counted.purged_keys.clone());
     registry.register("purge_seconds", "How long they took", counted.purge_seconds.clone());
 
+    let losses = Family::<Labels, Counter>::default();
+    registry.register("cache_losses", "Times that the cache was found wiped", losses.clone());
+
     let mut gauge = |name: &str, help: &str| {
-        let family = Family::<Labels, Gauge<f64, std::sync::atomic::AtomicU64>>::default();
+        let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         registry.register(name, help, family.clone());
         move |labels: Labels, value: f64| _ = family.get_or_create(&labels).set(value)
     };
     let up = gauge("state_up", "Whether the state database answers");
-    let healthy = gauge(
-        "job_healthy",
-        "Whether the job is defined and not paused, and its last run ended ok",
-    );
+    let current = gauge("config_reload_ok", "0 if the last reload was refused");
+    let healthy = gauge("job_healthy", "Whether the job has no concern");
     let state = gauge("job_state", "1 for the job's state");
+    let concern = gauge("job_concern", "1 for each reason why the job is not healthy");
     let succeeded =
-        gauge("job_last_success_timestamp_seconds", "When the last run began, if it ended ok");
+        gauge("job_last_success_timestamp_seconds", "When the last run that wrote all keys began");
+    let peak = gauge("job_next_peak_timestamp_seconds", "When the present or next peak begins");
+    let at_risk = gauge("job_peak_at_risk", "Whether the job may not be ready for that peak");
+    let cache_up = gauge("cache_up", "Whether the cache answers, and is this installation's");
+    let breaker = gauge("source_breaker_open", "Whether the source's circuit breaker is open");
+    let paused = gauge("source_paused", "Whether the source is paused");
+    let queries = gauge("source_queries", "This daemon's queries under way");
     let took = gauge("job_last_run_seconds", "How long the last run took");
     let pending =
         gauge("pending_purges", "Purges that are logged and not yet applied to the cache");
+    let oldest = gauge("oldest_pending_purge_seconds", "How long the first of them has waited");
     let lag = gauge(
         "event_lag_seconds",
         "How much newer the latest event is than the last that the receiver has had",
     );
 
-    let known = tokio::try_join!(api.job_views(), api.state.pending());
+    let known = tokio::try_join!(api.job_views(None), api.state.pending());
     up(Vec::new(), f64::from(known.is_ok()));
+    current(Vec::new(), f64::from(counted.is_current()));
     if let Ok((jobs, purges)) = known {
         for job in jobs {
             let label = ("job", job.name);
             healthy(vec![label.clone()], f64::from(job.healthy));
             state(vec![label.clone(), ("state", job.state.to_string())], 1.0);
-            let Some(run) = job.last_run else { continue };
-            took(vec![label.clone()], run.duration_ms as f64 / 1e3);
-            if run.status == Status::Ok {
-                succeeded(vec![label], run.started_at.timestamp() as f64);
+            for name in job.concerns {
+                concern(vec![label.clone(), ("concern", name.to_string())], 1.0);
+            }
+            if let Some(next) = job.next_peak {
+                peak(vec![label.clone()], next.begins.timestamp() as f64);
+                at_risk(vec![label.clone()], f64::from(next.risk.is_some()));
+            }
+            if let Some(run) = job.last_run {
+                took(vec![label.clone()], run.duration_ms as f64 / 1e3);
+            }
+            if let Some(time) = job.last_success {
+                succeeded(vec![label], time.timestamp() as f64);
             }
         }
         for cache in api.engine.catalog().caches.keys() {
-            pending(
-                vec![("cache", cache.clone())],
-                purges.values().filter(|caches| caches.contains(cache)).count() as f64,
-            );
+            let lacking = || purges.iter().filter(|(_, caches)| caches.contains(cache));
+            let waited =
+                lacking().map(|(version, _)| chrono::Utc::now().timestamp_micros() - version);
+            pending(vec![("cache", cache.clone())], lacking().count() as f64);
+            oldest(vec![("cache", cache.clone())], waited.fold(0, i64::max) as f64 / 1e6);
         }
+    }
+    for cache in api.engine.catalog().caches.keys() {
+        let (label, watch) = (vec![("cache", cache.clone())], api.engine.watched(cache));
+        losses.get_or_create(&label).inc_by(watch.losses);
+        cache_up(label, f64::from(watch.standing.is_up()));
+    }
+    for source in api.source_views() {
+        let label = vec![("source", source.name)];
+        breaker(label.clone(), f64::from(source.breaker_open));
+        paused(label.clone(), f64::from(source.paused));
+        queries(label, source.queries as f64);
     }
     for (receiver, delivered) in api.relay.progress() {
         lag(

@@ -7,14 +7,16 @@ mod metrics;
 mod problem;
 mod purges;
 mod server;
+mod sources;
+mod view;
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::{FromRef, State};
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router, middleware};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
@@ -22,13 +24,15 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 pub use auth::{Tokens, read_token};
-pub use jobs::{JobState, JobView};
+
 pub use metrics::Metrics;
 pub use problem::Problem;
 pub use purges::{KeyView, PurgeRequest};
-pub use server::Server;
+pub use server::{Server, Tls};
+pub use sources::SourceView;
+pub use view::{Concern, JobState, JobView};
 
-use crate::engine::{Engine, Feed, Purger, Relay};
+use crate::engine::{Engine, Feed, Purger, Relay, Standing};
 use crate::scheduler::Handle;
 use crate::state;
 
@@ -38,11 +42,11 @@ pub struct Api {
     pub state: state::State,
     pub scheduler: Handle,
     pub purger: Arc<Purger>,
-    pub feed: Feed,
+    pub feed: Arc<Feed>,
     pub relay: Relay,
-    pub metrics: Metrics,
+    pub metrics: Arc<Metrics>,
     pub tokens: Tokens,
-    /// Ends the event streams and closes the connections.
+    /// Ends the event streams.
     pub closing: CancellationToken,
     /// For event streams, which must never take all connections.
     pub streams: Arc<Semaphore>,
@@ -52,13 +56,23 @@ impl Api {
     pub const STREAMS: usize = 256;
 }
 
+/// The [`Api`] of the configuration in force. A request keeps the one that it began with.
+#[derive(Clone)]
+pub struct Live(pub watch::Receiver<Arc<Api>>);
+
+impl FromRef<Live> for Arc<Api> {
+    fn from_ref(live: &Live) -> Self {
+        live.0.borrow().clone()
+    }
+}
+
 type Shared = State<Arc<Api>>;
 
 #[derive(OpenApi)]
 #[openapi(info(title = "preheat"), security(("token" = [])))]
 struct Document;
 
-fn router(api: Arc<Api>) -> Router {
+fn router(api: Live) -> Router {
     let guarded = OpenApiRouter::new()
         .routes(routes!(jobs::list))
         .routes(routes!(jobs::show))
@@ -68,6 +82,9 @@ fn router(api: Arc<Api>) -> Router {
         .routes(routes!(jobs::resume))
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::controls))
+        .routes(routes!(sources::list))
+        .routes(routes!(sources::pause))
+        .routes(routes!(sources::resume))
         .routes(routes!(purges::purge))
         .routes(routes!(purges::list))
         .routes(routes!(purges::explain))
@@ -95,6 +112,17 @@ fn router(api: Arc<Api>) -> Router {
         .with_state(api)
 }
 
+/// For the time before the state database is up.
+fn unready_router() -> Router {
+    let unready = async || {
+        Problem::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the daemon is waiting for its state database",
+        )
+    };
+    Router::new().route("/healthz", get(healthz)).fallback(unready)
+}
+
 /// Whether the process is alive.
 #[utoipa::path(get, path = "/healthz", security(()), responses((status = OK, body = String)))]
 async fn healthz() -> &'static str {
@@ -107,5 +135,6 @@ async fn readyz(State(api): Shared) -> Result<&'static str, Problem> {
     let unready =
         |what| Problem::new(StatusCode::SERVICE_UNAVAILABLE, format!("{what} does not answer"));
     api.state.position().await.map_err(|_| unready("the state database"))?;
-    if api.purger.caches_answer() { Ok("ok\n") } else { Err(unready("a cache")) }
+    let mut standings = api.engine.catalog().caches.keys().map(|cache| api.engine.standing(cache));
+    if standings.all(Standing::is_up) { Ok("ok\n") } else { Err(unready("a cache")) }
 }

@@ -8,6 +8,7 @@ use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use parking_lot::Mutex;
 use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -18,7 +19,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::Api;
+use super::Live;
 use crate::config::{AdminConfig, Identity};
 use crate::model::{Error, Result};
 
@@ -32,8 +33,18 @@ const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Server {
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: Mutex<Tls>,
     pub address: SocketAddr,
+}
+
+/// The certificate in force, if there is one.
+#[derive(Clone)]
+pub struct Tls(Option<TlsAcceptor>);
+
+impl Tls {
+    pub fn load(admin: &AdminConfig) -> Result<Self> {
+        admin.identity.as_ref().map(acceptor).transpose().map(Self)
+    }
 }
 
 impl Server {
@@ -42,15 +53,28 @@ impl Server {
             Error::permanent(format!("cannot listen on {}: {error}", admin.listen))
                 .help("stop the daemon that is running, or set another `listen` under [admin]")
         };
-        let tls = admin.identity.as_ref().map(acceptor).transpose()?;
+        let tls = Mutex::new(Tls::load(admin)?);
         let listener = TcpListener::bind(admin.listen).await.map_err(cannot_listen)?;
         Ok(Self { address: listener.local_addr().map_err(cannot_listen)?, listener, tls })
     }
 
-    /// Answers requests until the API is closing.
-    pub async fn serve(self, api: Arc<Api>) {
-        let (closing, router, mut connections) =
-            (api.closing.clone(), super::router(api), JoinSet::new());
+    /// For new connections.
+    pub fn renew(&self, tls: Tls) {
+        *self.tls.lock() = tls;
+    }
+
+    /// Answers requests until `closing`.
+    pub async fn serve(self: Arc<Self>, api: Live, closing: CancellationToken) {
+        self.accept(super::router(api), closing).await;
+    }
+
+    /// Answers that the daemon is alive and not ready, until it is dropped.
+    pub async fn serve_unready(&self) {
+        self.accept(super::unready_router(), CancellationToken::new()).await;
+    }
+
+    async fn accept(&self, router: Router, closing: CancellationToken) {
+        let mut connections = JoinSet::new();
         loop {
             let (stream, peer) = tokio::select! {
                 () = closing.cancelled() => break,
@@ -68,8 +92,8 @@ impl Server {
             // The kernel then ends a connection whose client reads nothing.
             #[cfg(target_os = "linux")]
             let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(3 * CLIENT_TIMEOUT));
-            let (router, tls, closing) =
-                (router.clone().layer(Extension(peer)), self.tls.clone(), closing.clone());
+            let (router, Tls(tls), closing) =
+                (router.clone().layer(Extension(peer)), self.tls.lock().clone(), closing.clone());
             connections.spawn(async move {
                 match tls {
                     None => converse(stream, router, closing).await,

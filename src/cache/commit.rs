@@ -11,6 +11,8 @@ use super::node::{Node, command, command_over, push};
 
 use crate::model::{Entry, RedisType, Result, Ttl};
 
+const EXTEND: &str = include_str!("extend.lua");
+
 /// An entry to write, and for how long. [`Cache::prepare`] makes it.
 pub struct Write<'a> {
     pub entry: Entry<'a>,
@@ -64,6 +66,19 @@ impl Cache {
                 .collect())
         })
         .await
+    }
+
+    /// Lengthens the TTLs of those `keys` that have shorter ones. That needs no lease either.
+    pub async fn extend(&self, keys: &[&[u8]], millis: &[u64]) -> Result<()> {
+        let extending = self.scatter(keys, |node, share| async move {
+            let declared = if node.is_single() { &share[..] } else { &[] };
+            let mut script = redis::cmd("EVAL");
+            script.arg(EXTEND).arg(declared.len());
+            declared.iter().for_each(|&index| push(&mut script, keys[index]));
+            share.iter().for_each(|&index| _ = script.arg(keys[index]).arg(millis[index]));
+            node.ask_one::<()>(script).await.map(|()| share)
+        });
+        extending.await.map(drop)
     }
 
     pub async fn remove(&self, pass: &Pass, keys: &[&[u8]]) -> Result<Passage> {

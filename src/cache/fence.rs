@@ -29,8 +29,10 @@ const FEW_WORDS: usize = 48;
 /// One lease's right to write a job's keys.
 #[derive(Clone)]
 pub struct Fence {
-    key: String,
-    epoch: String,
+    pub(super) key: String,
+    pub(super) epoch: String,
+    /// The connections that it was raised over.
+    pub(super) nodes: Vec<NodeId>,
 }
 
 /// The purge fence's epoch on each primary, as read over the present connections. After a
@@ -67,15 +69,14 @@ impl Cache {
     /// Shuts out every earlier lease of `job`. The caller must confirm its lease *after* this, or
     /// it could be shutting out a later one.
     pub async fn raise_fence(&self, job: &str) -> Result<Fence> {
-        let fence = &Fence { key: self.job_fence(job), epoch: random_epoch() };
+        let (key, epoch) = (self.job_fence(job), random_epoch());
         self.retrying(|topology| async move { topology.confirm().await }).await?;
-        self.everywhere(|node| async move {
-            let raise =
-                cmd("EVAL").arg(RAISE).arg(1).arg(node.local(&fence.key)).arg(&fence.epoch).take();
-            node.ask_one::<()>(raise).await
-        })
-        .await?;
-        Ok(fence.clone())
+        let nodes = self.everywhere(|node| {
+            let raise = cmd("EVAL").arg(RAISE).arg(1).arg(node.local(&key)).arg(&epoch).take();
+            async move { node.ask_one::<()>(raise).await.map(|()| node.id) }
+        });
+        let nodes = nodes.await?;
+        Ok(Fence { key, epoch, nodes })
     }
 
     /// Removes the fence of a job that is no more.
@@ -190,7 +191,7 @@ impl Gate<'_> {
             node.parse(Value::Array(link.ask(&look).await?))?;
         if standing.is_none() {
             drop(link);
-            return Err(self.fallen().await);
+            return Err(fallen(self.node).await);
         }
         let purged: hashbrown::HashSet<_> = recent.iter().map(Vec::as_slice).collect();
         if floor.is_none_or(|floor| floor > self.pass.version as f64)
@@ -231,14 +232,16 @@ impl Gate<'_> {
                 let help = "raise `maxmemory`: the old and the new value have to fit together";
                 Err(Fault::Final(Error::passing(message).help(help)))
             }
-            _ => Err(self.fallen().await),
+            _ => Err(fallen(self.node).await),
         }
     }
+}
 
-    async fn fallen(&self) -> Fault {
-        let (address, stats) = (&self.node.address, super::survey::info(self.node, "stats").await);
-        let evicted = stats.ok().flatten().and_then(|mut stats| stats.remove("evicted_keys"));
-        Fault::Final(match evicted.filter(|count| count != "0") {
+/// Why `node` lacks a job's fence.
+pub(super) async fn fallen(node: &Node) -> Fault {
+    let (address, stats) = (&node.address, super::survey::info(node, "stats").await);
+    let evicted = stats.ok().flatten().and_then(|mut stats| stats.remove("evicted_keys"));
+    Fault::Final(match evicted.filter(|count| count != "0") {
             Some(count) => Error::passing(format!(
                 "{address} lost this run's fence, most likely because it is out of memory: it has evicted {count} keys"
             ))
@@ -248,7 +251,6 @@ impl Gate<'_> {
             ))
             .help("run the job again; the daemon does so by itself"),
         })
-    }
 }
 
 fn random_epoch() -> String {

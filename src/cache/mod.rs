@@ -14,20 +14,23 @@ mod publish;
 mod purge;
 mod slot;
 mod staged;
+mod stamp;
 mod survey;
 mod topology;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all, try_join_all};
+use parking_lot::Mutex;
 
 pub use commit::Write;
 pub use compare::{Care, Pace};
 pub use fence::{Epochs, Fence, Pass, Passage};
 pub use node::NodeId;
 pub use purge::{Mark, Stroke};
+pub use stamp::{Claimed, Heartbeat, Stamped};
 pub use survey::{Memory, Survey};
 
 use crate::config::CacheConfig;
@@ -72,7 +75,18 @@ impl Cache {
     where
         F: Future<Output = Result<T, Fault>>,
     {
-        let (began, mut backoff) = (tokio::time::Instant::now(), BACKOFF.into_iter());
+        self.retrying_after(&BACKOFF, attempt).await
+    }
+
+    async fn retrying_after<T, F>(
+        &self,
+        backoff: &[Duration],
+        attempt: impl Fn(Arc<Topology>) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let (began, mut backoff) = (tokio::time::Instant::now(), backoff.iter().copied());
         loop {
             let discovery = self.discovery();
             let fault = match discovery.clone().await {
@@ -136,13 +150,13 @@ impl Cache {
     }
 
     fn discovery(&self) -> Discovery {
-        let mut current = self.discovery.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.discovery.lock();
         current.get_or_insert_with(|| self.seeds.clone().discover().boxed().shared()).clone()
     }
 
     /// Drops the connections that `discovery` led to, unless someone has already.
     fn forget(&self, discovery: &Discovery) {
-        let mut current = self.discovery.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = self.discovery.lock();
         current.take_if(|current| current.ptr_eq(discovery));
     }
 }

@@ -1,8 +1,8 @@
 //! One primary, and the few connections that all jobs share to it.
 
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, Value};
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -102,7 +102,7 @@ impl Node {
     /// A connection that nobody else uses meanwhile, as `WATCH` requires.
     pub async fn link(&self) -> Result<Link<'_>, Fault> {
         let permit = self.permits.acquire().await.ok();
-        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let idle = self.idle.lock().pop();
         let connection = match idle {
             Some(connection) => connection,
             None => {
@@ -134,7 +134,7 @@ impl Link<'_> {
     }
 
     pub fn release(self) {
-        self.node.idle.lock().unwrap_or_else(PoisonError::into_inner).push(self.connection);
+        self.node.idle.lock().push(self.connection);
     }
 }
 

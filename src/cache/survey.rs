@@ -77,6 +77,13 @@ impl Cache {
         Ok(sum("used_memory", |_| true).map(|used_memory| Memory { used_memory, maxmemory }))
     }
 
+    /// The eviction policy of a primary that may evict keys without a TTL, if the user may ask.
+    pub async fn policy_that_evicts_all(&self) -> Result<Option<String>> {
+        let nodes = self.everywhere(|node| async move { info(&node, "memory").await }).await?;
+        let mut policies = nodes.into_iter().filter_map(|info| info?.remove("maxmemory_policy"));
+        Ok(policies.find(|policy| policy.starts_with("allkeys")))
+    }
+
     /// The TTL of `key`, or `None` if there is no such key.
     pub async fn ttl(&self, key: &[u8]) -> Result<Option<Ttl>> {
         let ask = |node: Arc<Node>, _| async move {

@@ -1,8 +1,9 @@
 //! Finding the primaries, from the address of any one node.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use redis::io::tcp::TcpSettings;
 use redis::{Client, ConnectionAddr, IntoConnectionInfo, RedisResult, TlsCertificates, Value, cmd};
 use secrecy::ExposeSecret;
@@ -35,7 +36,7 @@ impl Seeds {
     pub async fn discover(self: Arc<Self>) -> Result<Arc<Topology>, Fault> {
         let first = self.discover_at(None).await;
         if matches!(first, Err(Fault::Link(_))) {
-            let seen = self.seen.lock().unwrap_or_else(PoisonError::into_inner).clone();
+            let seen = self.seen.lock().clone();
             for other in seen {
                 if let Ok(topology) = self.discover_at(Some(other)).await {
                     return Ok(topology);
@@ -73,7 +74,7 @@ impl Seeds {
             }
             owners[usize::from(*first)..=usize::from(*last)].fill(Some(owner));
         }
-        *self.seen.lock().unwrap_or_else(PoisonError::into_inner) = addresses;
+        *self.seen.lock() = addresses;
         Ok(Arc::new(Topology { nodes, cluster: Some(Cluster { seed, host, ranges, owners }) }))
     }
 

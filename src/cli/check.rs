@@ -16,6 +16,7 @@ pub(super) async fn run(context: &Context, Arguments { connect }: Arguments) -> 
     let (engine, output) = (context.engine()?, context.output);
     if connect {
         let verdict = engine.verify().await;
+        output.warnings(&verdict.warnings);
         output.problems(&verdict.unreachable);
         output.problems(&verdict.mistakes);
         if !verdict.mistakes.is_empty() {

@@ -6,7 +6,7 @@ use reqwest::Method;
 use super::client::Client;
 use super::status::show_jobs;
 use super::{Context, Exit, Stop};
-use crate::api::JobView;
+use crate::api::{JobView, SourceView};
 use crate::model::{Report, Status};
 
 /// Runs that are waited for at once. The daemon has its own limit on how many run.
@@ -30,7 +30,7 @@ pub(super) struct Choice {
     /// Names or globs [default: all jobs]
     #[arg(value_name = "JOB")]
     pub jobs: Vec<String>,
-    /// Only the jobs that read this source
+    /// The whole source, whose running queries a pause cancels; with JOB, only those jobs of it
     #[arg(long, value_name = "NAME")]
     pub source: Option<String>,
 }
@@ -75,6 +75,21 @@ pub(super) async fn pause(
         .await
 }
 
+/// Without a choice, it ends every pause: those of the sources too.
+pub(super) async fn resume(context: &Context, choice: Choice) -> Result<Exit, Stop> {
+    if choice.jobs.is_empty() && choice.source.is_none() {
+        let client = Client::new(context)?;
+        for source in
+            client.get::<Vec<SourceView>>(&["sources"]).await?.iter().filter(|it| it.paused)
+        {
+            client
+                .send(client.request(Method::POST, &["sources", &source.name, "resume"], &[]))
+                .await?;
+        }
+    }
+    each(context, choice, "resume", &[]).await
+}
+
 /// Posts `action` for each chosen job, and shows the jobs as they are then.
 pub(super) async fn each(
     context: &Context,
@@ -83,6 +98,13 @@ pub(super) async fn each(
     query: &[(&str, String)],
 ) -> Result<Exit, Stop> {
     let client = Client::new(context)?;
+    if let (Some(source), []) = (&choice.source, &choice.jobs[..]) {
+        client.send(client.request(Method::POST, &["sources", source, action], query)).await?;
+        let mut jobs = client.jobs(&[], false).await?;
+        jobs.retain(|job| job.source.as_ref() == Some(source));
+        show_jobs(context, &jobs);
+        return Ok(Exit::Done);
+    }
     let mut jobs = client.jobs(&choice.jobs, false).await?;
     if let Some(source) = &choice.source {
         jobs.retain(|job| job.source.as_ref() == Some(source));

@@ -6,10 +6,13 @@ mod control;
 mod demo;
 mod events;
 mod jobs;
+mod log;
+mod manual;
 mod output;
 mod plan;
 mod purge;
 mod run;
+mod schedule;
 mod status;
 mod warm;
 
@@ -51,6 +54,8 @@ enum Command {
     Plan(plan::Arguments),
     /// Validate the configuration
     Check(check::Arguments),
+    /// List the coming runs
+    Schedule(schedule::Arguments),
     /// Run the daemon on a sample shop and a private Redis
     Demo,
     /// Show the daemon's jobs
@@ -68,12 +73,17 @@ enum Command {
     Trigger(control::Trigger),
     /// Cancel the daemon's run of a job
     Cancel { job: String },
-    /// Keep the daemon from running jobs, also after a restart
+    /// Keep the daemon from running jobs or from reading a source, also after a restart
     Pause(control::Pause),
     /// End a pause
     Resume(control::Choice),
     /// Remove keys for good, and have their jobs read them again
     Purge(purge::Arguments),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +139,8 @@ pub fn main() -> ExitCode {
     let Arguments { config, json, command } = Arguments::parse();
     // sqlx, redis and reqwest all take the process's provider. It fails only if there is one already.
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let context = Context { config, output: Output::start(json) };
+    log::start(json);
+    let context = Context { config, output: Output { json } };
     let outcome = match tokio::runtime::Runtime::new() {
         Ok(runtime) => {
             let outcome = runtime.block_on(dispatch(command, &context));
@@ -154,6 +165,9 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit, Stop> {
         Command::Warm(arguments) => warm::run(context, arguments).await,
         Command::Plan(arguments) => plan::run(context, arguments).await,
         Command::Check(arguments) => check::run(context, arguments).await,
+        Command::Schedule(arguments) => schedule::run(context, arguments).await,
+        Command::Completions { shell } => Ok(manual::completions(shell)),
+        Command::Man { folder } => manual::man(&folder),
         Command::Demo => demo::run(context).await,
         Command::Status(arguments) => status::status(context, arguments).await,
         Command::Runs { job } => status::runs(context, job).await,
@@ -165,7 +179,7 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit, Stop> {
                 .await
         }
         Command::Pause(arguments) => control::pause(context, arguments).await,
-        Command::Resume(choice) => control::each(context, choice, "resume", &[]).await,
+        Command::Resume(choice) => control::resume(context, choice).await,
         Command::Purge(arguments) => purge::run(context, arguments).await,
     }
 }

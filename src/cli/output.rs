@@ -10,7 +10,6 @@ use anstyle::{AnsiColor, Style};
 use indicatif::HumanCount;
 use serde::Serialize;
 use tabwriter::TabWriter;
-use tracing_subscriber::EnvFilter;
 
 use crate::config::{Level, Problem};
 use crate::model::{Error, Report, Status, Trigger};
@@ -26,26 +25,6 @@ pub(super) struct Output {
 }
 
 impl Output {
-    /// Also sets up the log, whose level `PREHEAT_LOG` sets.
-    pub fn start(json: bool) -> Self {
-        let filter =
-            EnvFilter::try_from_env("PREHEAT_LOG").unwrap_or_else(|_| "error,preheat=info".into());
-        let log = tracing_subscriber::fmt()
-            .with_env_filter(filter)
-            .with_target(false)
-            .with_writer(std::io::stderr);
-        let log = log.log_internal_errors(false);
-        if json {
-            log.json().flatten_event(true).init();
-        } else {
-            log.with_ansi(
-                anstream::AutoStream::choice(&std::io::stderr()) != anstream::ColorChoice::Never,
-            )
-            .init();
-        }
-        Self { json }
-    }
-
     pub fn shows_progress(self) -> bool {
         !self.json && std::io::stderr().is_terminal()
     }

@@ -5,8 +5,8 @@ use crate::daemon::{self, Signals};
 use crate::model::{Report, Status};
 
 pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
-    let mut signals = Signals::catch()?;
-    daemon::run(context.engine()?, &mut signals, |report| {
+    let (mut stops, mut reloads) = (Signals::catch()?, Signals::catch_hangup()?);
+    daemon::run(context.engine()?, &mut stops, &mut reloads, |report| {
         log(report);
         if context.output.json {
             context.output.report(report);
@@ -18,6 +18,8 @@ pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
 
 fn log(report: &Report) {
     let Report { job, status, trigger, counts, version, duration_ms, error, help, .. } = report;
+    // The journal shows the message alone, unless it is asked for the fields.
+    let cause = error.as_ref().map_or_else(String::new, |error| format!(": {error}"));
     macro_rules! log_at {
         ($level:ident) => {
             tracing::$level!(
@@ -25,7 +27,7 @@ fn log(report: &Report) {
                 rows = counts.rows, skipped = counts.skipped, created = counts.created,
                 updated = counts.updated, unchanged = counts.unchanged, removed = counts.removed,
                 version, duration_ms, error, help,
-                "run ended"
+                "run of `{job}` ended {status}{cause}"
             )
         };
     }

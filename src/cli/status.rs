@@ -13,6 +13,7 @@ use crate::api::{JobView, KeyView};
 use crate::config::{Level, Problem};
 use crate::engine::Comparison;
 use crate::model::{Error, Report, Time};
+use crate::scheduler::{NextPeak, Risk};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -45,7 +46,7 @@ pub(super) async fn status(
 pub(super) fn show_jobs(context: &Context, jobs: &[JobView]) {
     context.output.table(
         jobs,
-        ["JOB", "STATE", "LAST RUN", "KEYS", "CHANGED", "NEXT RUN"],
+        ["JOB", "STATE", "LAST RUN", "KEYS", "CHANGED", "NEXT RUN", "NEXT PEAK", "CONCERNS"],
         |job| {
             let (last, shown) =
                 (job.last_run.as_ref(), job.current_run.as_ref().or(job.last_run.as_ref()));
@@ -61,9 +62,25 @@ pub(super) fn show_jobs(context: &Context, jobs: &[JobView]) {
                 shown.map_or_else(dash, |run| HumanCount(run.counts.keys()).to_string()),
                 shown.map_or_else(dash, |run| HumanCount(run.counts.changed()).to_string()),
                 job.next_run.map_or_else(dash, relative),
+                job.next_peak.map_or_else(dash, peak),
+                Some(Vec::from_iter(job.concerns.iter().map(ToString::to_string)).join(", "))
+                    .filter(|all| !all.is_empty())
+                    .unwrap_or_else(dash),
             ]
         },
     );
+}
+
+fn peak(next: NextPeak) -> String {
+    let prospect = match next.risk {
+        None if next.ready => ", ready",
+        None => "",
+        Some(Risk::Missed) => ", missed",
+        Some(Risk::Paused) => ", at risk: paused",
+        Some(Risk::Failing) => ", at risk: failing",
+        Some(Risk::TooSlow) => ", at risk: too slow",
+    };
+    relative(next.begins) + prospect
 }
 
 pub(super) async fn runs(context: &Context, job: String) -> Result<Exit, Stop> {
@@ -143,7 +160,7 @@ fn dash() -> String {
     "-".into()
 }
 
-fn relative(time: Time) -> String {
+pub(super) fn relative(time: Time) -> String {
     let ahead = time - Utc::now();
     match ahead.abs().to_std().unwrap_or_default() {
         distance if distance.as_secs() == 0 => "now".into(),

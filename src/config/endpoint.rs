@@ -4,11 +4,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 use url::Url;
 
 use super::secret;
-use super::section::{Section, count, text};
+use super::section::{Section, count, text, whole};
 use crate::model::{Dialect, Error, Result};
 
 /// URL parameters of PostgreSQL and MySQL that name a file.
@@ -16,7 +16,7 @@ const FILE_PARAMETERS: [&str; 8] =
     ["sslrootcert", "ssl-root-cert", "sslca", "ssl-ca", "sslcert", "ssl-cert", "sslkey", "ssl-key"];
 
 /// A URL that may hold a password, and so shows only its host and port.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Address(Url);
 
 impl Address {
@@ -75,7 +75,7 @@ impl fmt::Debug for Address {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Server {
     pub address: Address,
     pub login: Login,
@@ -90,6 +90,14 @@ pub struct Login {
     pub ca_file: Option<PathBuf>,
 }
 
+impl PartialEq for Login {
+    fn eq(&self, other: &Self) -> bool {
+        let [ours, theirs] =
+            [self, other].map(|login| login.password.as_ref().map(ExposeSecret::expose_secret));
+        ours == theirs && self.username == other.username && self.ca_file == other.ca_file
+    }
+}
+
 impl Login {
     fn read(section: &mut Section, folder: &Path) -> Self {
         let username = section.optional("username", |value| secret::expand(text(value)?));
@@ -100,7 +108,7 @@ impl Login {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Database {
     Postgres(Server),
     Mysql(Server),
@@ -124,13 +132,19 @@ impl Database {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SourceConfig {
     pub database: Database,
     /// For reads that must not lag. It has the same dialect and the same settings beside the URL.
     pub primary: Option<Database>,
-    /// Queries at once, over all jobs.
+    pub limits: Limits,
+}
+
+/// What all jobs together may ask of a source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
     pub max_concurrent: usize,
+    pub max_rows_per_second: Option<u64>,
 }
 
 impl SourceConfig {
@@ -143,7 +157,12 @@ impl SourceConfig {
         };
         let url = read_url(section, "\"postgres://user@host/database\"", folder, parse);
         let primary = secret::read(section, ["primary_url", "primary_url_file"], folder, parse);
-        let max_concurrent = section.optional("max_concurrent", count).unwrap_or(4);
+        let limits = Limits {
+            max_concurrent: section.optional("max_concurrent", count).unwrap_or(4),
+            max_rows_per_second: section
+                .optional("max_rows_per_second", |value| whole(value, 1..=1_000_000_000))
+                .map(|rate| rate as u64),
+        };
         let login = match url {
             Some(DatabaseUrl::Sqlite(_)) => Login::default(),
             _ => Login::read(section, folder),
@@ -162,11 +181,11 @@ impl SourceConfig {
             let error = Error::permanent("is of another kind of database than `url`");
             section.error("primary_url", error.help("name the primary of that replica"));
         }
-        Some(Self { database, primary, max_concurrent })
+        Some(Self { database, primary, limits })
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct CacheConfig {
     pub server: Server,
 }
@@ -200,7 +219,7 @@ impl CacheConfig {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum StateConfig {
     Postgres(Address),
     Sqlite(PathBuf),

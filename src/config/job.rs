@@ -3,14 +3,10 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use chrono_tz::{TZ_VARIANTS, Tz};
-use humantime::format_duration;
-
-use super::section::{Section, Value, flag, text, texts};
-use super::{CacheConfig, Database, Level, Location, SourceConfig, duration};
+use super::section::{Section, Value, flag, text, texts, whole};
+use super::{CacheConfig, Database, Level, Location, SourceConfig, duration, schedule};
 use crate::model::{
-    Cron, Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Schedule,
-    Template, Time, closest,
+    Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Template, Time, closest,
 };
 
 const DEFAULT_HOLD: Duration = Duration::from_secs(5 * 60);
@@ -24,7 +20,7 @@ pub(super) struct Reader<'a> {
     sources: &'a Named<SourceConfig>,
     caches: &'a Named<CacheConfig>,
     namespace: &'a str,
-    now: Time,
+    schedules: schedule::Reader,
     /// The job that makes each shape of key in each cache.
     shapes: HashMap<(String, Vec<String>), (String, Location)>,
 }
@@ -36,7 +32,13 @@ impl<'a> Reader<'a> {
         namespace: &'a str,
         now: Time,
     ) -> Self {
-        Self { sources, caches, namespace, now, shapes: HashMap::new() }
+        Self {
+            sources,
+            caches,
+            namespace,
+            schedules: schedule::Reader::new(now),
+            shapes: HashMap::new(),
+        }
     }
 
     pub fn read(&mut self, name: &str, section: &mut Section) -> Option<Job> {
@@ -60,7 +62,10 @@ impl<'a> Reader<'a> {
         let tags =
             section.optional("tags", |value| texts(value)?.iter().map(|tag| tag.parse()).collect());
         let expiry = expiry(section);
-        let schedule = self.schedule(section, expiry);
+        let (schedule, peaks, zone) = self.schedules.read(section, expiry);
+        let priority = section.optional("priority", |value| whole(value, -1_000_000..=1_000_000));
+        let after = section.optional("after", texts).unwrap_or_default();
+        let stale_if_error = section.optional("stale_if_error", duration::any);
         let timeout = section.optional("timeout", duration::positive).unwrap_or(DEFAULT_TIMEOUT);
         let prune = section.optional("prune", flag).unwrap_or(true);
         let hold =
@@ -91,7 +96,12 @@ impl<'a> Reader<'a> {
             tags: tags.unwrap_or_default(),
             expiry: expiry.unwrap_or(Expiry::Never),
             schedule,
+            peaks,
+            zone,
+            priority: priority.unwrap_or(0),
+            after,
             timeout,
+            stale_if_error,
             prune,
             hold,
         };
@@ -129,44 +139,6 @@ impl<'a> Reader<'a> {
                 error.help(format!("give each job its own prefix; the other is at {at}")),
             );
         }
-    }
-
-    fn schedule(&self, section: &mut Section, expiry: Option<Expiry>) -> Schedule {
-        let every = section.optional("every", duration::positive);
-        let zone = section.optional("timezone", timezone).unwrap_or(Tz::UTC);
-        let cron = section.optional("cron", |value| {
-            let cron = Cron::parse(text(value)?, zone)?;
-            let never = || Error::permanent("never fires").help("check its day and month");
-            let gap = cron.longest_gap(self.now).ok_or_else(never)?;
-            Ok((cron, gap))
-        });
-        if section.has("every") && section.has("cron") {
-            section.error("cron", Error::permanent("and `every` are both set").help("keep one"));
-        }
-        let (schedule, gap) = match (every, cron) {
-            (Some(every), _) => (Schedule::Every(every), every),
-            (_, Some((cron, gap))) => (Schedule::Cron(Box::new(cron)), gap),
-            _ => return Schedule::AsNeeded,
-        };
-        if let Some(Expiry::After { ttl, .. }) = expiry
-            && ttl <= gap
-        {
-            let (level, comparison, outcome) = if ttl < gap {
-                (Level::Error, "shorter than", "would")
-            } else {
-                (Level::Warning, "no longer than", "may")
-            };
-            let message = format!(
-                "`ttl` ({}) is {comparison} the longest gap between runs ({}), \
-                 so keys {outcome} expire before they are refreshed",
-                format_duration(ttl),
-                format_duration(gap),
-            );
-            let help =
-                "lengthen `ttl`, run more often, or leave the schedule out for preheat to choose";
-            section.report(level, "ttl", Error::permanent(message).help(help));
-        }
-        schedule
     }
 }
 
@@ -223,9 +195,13 @@ fn expiry(section: &mut Section) -> Option<Expiry> {
             _ => duration::any(value),
         }
     });
-    if ttl == Some(None) && jitter.is_some_and(|jitter| !jitter.is_zero()) {
-        let error = Error::permanent("`jitter` does nothing for keys that never expire");
-        section.report(Level::Warning, "jitter", error.help("remove it"));
+    let idle = [
+        ("jitter", jitter.is_some_and(|jitter| !jitter.is_zero())),
+        ("stale_if_error", section.has("stale_if_error")),
+    ];
+    for (key, _) in idle.into_iter().filter(|(_, is_set)| *is_set && ttl == Some(None)) {
+        let error = Error::permanent(format!("`{key}` does nothing for keys that never expire"));
+        section.report(Level::Warning, key, error.help("remove it"));
     }
     Some(
         ttl?.map_or(Expiry::Never, |ttl| Expiry::After { ttl, jitter: jitter.unwrap_or(ttl / 10) }),
@@ -288,15 +264,4 @@ fn parse_type(value: &Value) -> Result<KeyType> {
 /// A column's name, with or without the braces that it has in a template.
 fn column(value: &Value) -> Result<String> {
     Ok(text(value)?.trim().trim_start_matches('{').trim_end_matches('}').to_owned())
-}
-
-fn timezone(value: &Value) -> Result<Tz> {
-    let typed = text(value)?.trim();
-    TZ_VARIANTS.into_iter().find(|zone| zone.name().eq_ignore_ascii_case(typed)).ok_or_else(|| {
-        let help = match closest(typed, TZ_VARIANTS.iter().map(|zone| zone.name())) {
-            Some(zone) => format!("did you mean `{zone}`?"),
-            None => "write an IANA name, as in \"Europe/Berlin\"".into(),
-        };
-        Error::permanent(format!("is `{typed}`, which is no time zone")).help(help)
-    })
 }

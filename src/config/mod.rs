@@ -8,21 +8,25 @@ mod duration;
 mod endpoint;
 mod file;
 mod job;
+mod order;
 mod problem;
+mod schedule;
 mod secret;
 mod section;
 mod webhook;
 
 use std::collections::{BTreeMap, HashMap};
-
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use admin::{AdminConfig, Identity, Token};
 pub use duration::parse as parse_duration;
-pub use endpoint::{Address, CacheConfig, Database, Login, Server, SourceConfig, StateConfig};
+pub use endpoint::{
+    Address, CacheConfig, Database, Limits, Login, Server, SourceConfig, StateConfig,
+};
 pub use file::locate;
 pub use problem::{Level, Location, Problem};
+pub use schedule::parse_time;
 pub use webhook::WebhookConfig;
 
 use crate::model::{Error, Job, Result, Time};
@@ -33,6 +37,8 @@ use section::{Section, count, text};
 /// Everything that the configuration says.
 #[derive(Debug)]
 pub struct Catalog {
+    /// The main file.
+    pub path: PathBuf,
     pub state: StateConfig,
     /// Starts every key of preheat's own.
     pub namespace: String,
@@ -74,7 +80,7 @@ impl Catalog {
         let caches = Section::each(&mut tops, "caches", |_, s| CacheConfig::read(s, folder));
         let webhooks = Section::each(&mut tops, "webhooks", |_, s| WebhookConfig::read(s, folder));
         let mut reader = job::Reader::new(&sources, &caches, &namespace, now);
-        let jobs = Section::each(&mut tops, "jobs", |name, section| reader.read(name, section));
+        let mut jobs = Section::each(&mut tops, "jobs", |name, section| reader.read(name, section));
         if jobs.is_empty() {
             let error = Error::permanent("no job is defined")
                 .help("add a [jobs.NAME] table here, or in a .toml file in jobs/ beside this one");
@@ -82,12 +88,19 @@ impl Catalog {
         }
         tops.into_iter().for_each(Section::finish);
 
-        let locations = problems.take_locations();
+        let (locations, names) =
+            (problems.take_locations(), Vec::from_iter(jobs.iter().map(|(name, _)| name.clone())));
+        let mut readable: Vec<_> = jobs.iter_mut().filter_map(|(_, job)| job.as_mut()).collect();
+        for (job, error) in order::settle(&mut readable, &names) {
+            let location = locations.get(&format!("jobs.{job}.after")).cloned();
+            problems.error(error.within(format_args!("job `{job}`")), location);
+        }
         let warnings = problems.into_sorted();
         if warnings.iter().any(|problem| problem.level == Level::Error) {
             return Err(warnings);
         }
         Ok(Self {
+            path: path.to_owned(),
             state,
             namespace,
             max_concurrent_runs,
@@ -101,14 +114,34 @@ impl Catalog {
         })
     }
 
+    /// The settings that differ from those of a daemon's `running` catalog, and that it cannot change.
+    pub fn needs_restart(&self, running: &Self) -> Vec<Problem> {
+        let settings = [
+            ("state", self.state == running.state),
+            ("namespace", self.namespace == running.namespace),
+            ("admin.listen", self.admin.listen == running.admin.listen),
+        ];
+        let problem = |(path, _)| {
+            let error = Error::permanent(format!("`{path}` cannot change while the daemon runs"));
+            Problem::new(Level::Error, error.help("restart it"), self.location(path))
+        };
+        settings.into_iter().filter(|(_, is_same)| !is_same).map(problem).collect()
+    }
+
     pub fn job(&self, name: &str) -> Option<&Arc<Job>> {
         self.jobs.iter().find(|job| job.name == name)
     }
 
-    /// Whether `key` is another job's rather than `job`'s: that one has taken a template over, or
-    /// names the key more exactly.
-    pub fn is_anothers(&self, job: &Job, key: &[u8]) -> bool {
-        self.jobs.iter().any(|other| other.outbids(job, key))
+    /// Tells the keys that are another job's rather than `job`'s: that one has taken a template
+    /// over, or names the key more exactly.
+    pub fn is_anothers<'a>(&'a self, job: &'a Job) -> impl Fn(&[u8]) -> bool + use<'a> {
+        // Of a thousand jobs, few can claim a key that starts as this job's do.
+        let rivals: Vec<_> =
+            self.jobs.iter().filter(|other| other.key.overlaps(job.key.prefix())).collect();
+        move |key| match key.starts_with(job.key.prefix().as_bytes()) {
+            true => rivals.iter().any(|other| other.outbids(job, key)),
+            false => self.jobs.iter().any(|other| other.outbids(job, key)),
+        }
     }
 
     /// What every key of preheat's own starts with.

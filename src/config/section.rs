@@ -1,5 +1,7 @@
 //! One TOML table, read a setting at a time. What nobody asked for by the end is an unknown key.
 
+use std::ops::RangeInclusive;
+
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -75,6 +77,25 @@ impl<'a> Section<'a> {
         if self.enter(table, key, &format!("[{key}]"), read).is_none() {
             self.error(key, Error::permanent("is not a table").help(format!("write [{key}]")));
         }
+    }
+
+    /// Reads each table in the list under `key`. One table stands for a list of one.
+    pub fn list<T>(
+        &mut self,
+        key: &'static str,
+        example: &str,
+        mut read: impl FnMut(&mut Self) -> Option<T>,
+    ) -> Vec<T> {
+        let Some(value) = self.ask(key) else { return Vec::new() };
+        let tables = value.get_ref().as_array().map_or(std::slice::from_ref(value), |all| all);
+        let (path, subject) = (format!("{}{key}", self.path), format!("{}`{key}`", self.subject));
+        let items: Option<Vec<_>> =
+            tables.iter().map(|table| self.enter(table, &path, &subject, &mut read)).collect();
+        if items.is_none() {
+            let error = Error::permanent("is not a list of tables");
+            self.error(key, error.help(format!("write {key} = {example}")));
+        }
+        items.into_iter().flatten().flatten().collect()
     }
 
     fn enter<T>(
@@ -185,8 +206,17 @@ pub(super) fn flag(value: &Value) -> Result<bool> {
 
 /// How many of something may happen at once.
 pub(super) fn count(value: &Value) -> Result<usize> {
-    let number = value.as_integer().and_then(|n| usize::from_str_radix(n.as_str(), n.radix()).ok());
-    number.filter(|number| (1..=10_000).contains(number)).ok_or_else(|| {
-        Error::permanent("must be a whole number from 1 to 10000").help("write it without quotes")
+    whole(value, 1..=10_000).map(|number| number as usize)
+}
+
+pub(super) fn whole(value: &Value, range: RangeInclusive<i64>) -> Result<i64> {
+    let number = value.as_integer().and_then(|n| i64::from_str_radix(n.as_str(), n.radix()).ok());
+    number.filter(|number| range.contains(number)).ok_or_else(|| {
+        Error::permanent(format!(
+            "must be a whole number from {} to {}",
+            range.start(),
+            range.end()
+        ))
+        .help("write it without quotes")
     })
 }

@@ -1,92 +1,109 @@
-//! The daemon: the scheduler, the API, the keeper of purges and the relay of events, until a signal
-//! stops them.
+//! The daemon: the scheduler, the API, the watch on the caches and the relay of events, until a
+//! signal stops them.
 
+mod generation;
 mod signals;
+mod systemd;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use chrono::Utc;
-use tokio::sync::Semaphore;
-use tokio::task::JoinSet;
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 pub use signals::Signals;
 
-use crate::api::{Api, Metrics, Server, Tokens};
-use crate::engine::{Engine, Feed, Purger, Relay};
-use crate::model::{Report, Result};
+use crate::api::Server;
+use crate::config::StateConfig;
+use crate::engine::Engine;
+use crate::model::{Report, Result, Retry};
 use crate::scheduler::{Scheduler, Shutdown};
 use crate::state::State;
+use generation::Generation;
+use systemd::Systemd;
 
-const TRIM_EVERY: Duration = Duration::from_secs(60);
-/// How long the last events get to reach the caches.
-const LAST_WORDS: Duration = Duration::from_secs(3);
-
-/// Returns after a signal, once the runs under way have ended. `announce` hears of every run.
+/// Returns after one of the `stops`, once the runs under way have ended. At each of the `reloads`
+/// it reads the configuration again. `announce` hears of every run.
 pub async fn run(
     engine: Arc<Engine>,
-    signals: &mut Signals,
+    stops: &mut Signals,
+    reloads: &mut Signals,
     mut announce: impl FnMut(&Report),
 ) -> Result<()> {
-    let catalog = engine.catalog();
-    let server = Server::bind(&catalog.admin).await?;
-    let state = State::open(&catalog.state).await?;
-    let (scheduler, handle) = Scheduler::new(engine.clone(), state.clone());
-    let api = Arc::new(Api {
-        engine: engine.clone(),
-        state: state.clone(),
-        scheduler: handle,
-        purger: Purger::start(engine.clone(), state.clone()),
-        feed: Feed::open(state.clone()).await?,
-        relay: Relay::to_all(engine.clone(), state.clone()).await?,
-        metrics: Metrics::default(),
-        tokens: Tokens::load(&catalog.admin)?,
-        closing: CancellationToken::new(),
-        streams: Arc::new(Semaphore::new(Api::STREAMS)),
-    });
-    api.purger.settle_marks().await;
+    let (systemd, catalog) = (Systemd::new(), engine.catalog());
+    let server = Arc::new(Server::bind(&catalog.admin).await?);
+    let state = tokio::select! {
+        state = open_state(&catalog.state, &server, &systemd) => state?,
+        () = stops.next() => return Ok(()),
+    };
+    let (closing, shutdown) = (CancellationToken::new(), Shutdown::default());
+    let (scheduler, handle) = Scheduler::new(engine.clone(), state.clone()).await?;
+    let mut generation = Generation::first(engine.clone(), state, handle, &closing).await?;
+    let serving = tokio::spawn(server.clone().serve(generation.live(), closing.clone()));
     tracing::info!(listen = %server.address, jobs = catalog.jobs.len(), "started");
+    systemd.ready();
+    drop(engine);
 
-    let serving = tokio::spawn(server.serve(api.clone()));
-    let mut background = start_background(&api);
-    let shutdown = Shutdown::default();
-    let scheduling = scheduler.run(&shutdown, |report| {
-        api.metrics.note_run(report);
+    let metrics = generation.api().metrics.clone();
+    let note = |report: &Report| {
+        metrics.note_run(report);
         announce(report);
-    });
+    };
+    let pulse = |census| systemd.pulse(&systemd::status(census, metrics.is_current()));
+    let reloading = async {
+        loop {
+            tokio::select! {
+                () = reloads.next(), if !shutdown.drain.is_cancelled() => {}
+                never = generation.crash() => return never,
+            }
+            if !shutdown.drain.is_cancelled() {
+                systemd.reloading();
+                generation.reload(&server, &closing).await;
+                systemd.ready();
+            }
+        }
+    };
     let outcome = tokio::select! {
-        outcome = scheduling => outcome,
-        never = signals.shut_down(&shutdown) => match never {},
-        // They end only by a panic, and a daemon without one of them would break its promises.
-        Some(Err(crash)) = background.join_next() => std::panic::resume_unwind(crash.into_panic()),
+        outcome = scheduler.run(&shutdown, note, (systemd.period(), pulse)) => outcome,
+        never = stops.shut_down(&shutdown, || systemd.stopping()) => match never {},
+        never = reloading => match never {},
     };
 
-    api.closing.cancel();
+    closing.cancel();
     _ = serving.await;
-    background.shutdown().await;
-    _ = tokio::time::timeout(LAST_WORDS, async {
-        _ = tokio::join!(api.relay.flush(), api.purger.settle_marks());
-        state.close().await;
-    })
-    .await;
+    generation.close().await;
     tracing::info!("stopped");
     outcome
 }
 
-fn start_background(api: &Arc<Api>) -> JoinSet<std::convert::Infallible> {
-    let (mut tasks, [keeper, follower, relay, trimmer]) =
-        (JoinSet::new(), [(); 4].map(|()| api.clone()));
-    tasks.spawn(async move { keeper.purger.keep().await });
-    tasks.spawn(async move { follower.feed.follow().await });
-    tasks.spawn(async move { relay.relay.run(&relay.feed).await });
-    tasks.spawn(async move {
+/// Waits for a state database that is not up yet. Meanwhile the daemon counts as started, so that
+/// it holds up no boot, and the API says that it is not ready.
+async fn open_state(config: &StateConfig, server: &Server, systemd: &Systemd) -> Result<State> {
+    let error = match State::open(config).await {
+        Err(error) if error.retry == Retry::Passing => error,
+        outcome => return outcome,
+    };
+    tracing::warn!(%error, "waiting for the state database");
+    systemd.ready();
+    let retrying = async {
         loop {
-            if let Err(error) = trimmer.state.trim(Utc::now()).await {
-                tracing::warn!(%error, "cannot forget old purges and events");
+            sleep(Duration::from_millis(500)).await;
+            match State::open(config).await {
+                Err(error) if error.retry == Retry::Passing => {}
+                outcome => return outcome,
             }
-            tokio::time::sleep(TRIM_EVERY).await;
         }
-    });
-    tasks
+    };
+    let pulsing = async {
+        loop {
+            systemd.pulse(&format!("waiting: {error}"));
+            sleep(systemd.period()).await;
+        }
+    };
+    let (_, never): ((), Infallible) = tokio::select! {
+        outcome = retrying => return outcome,
+        never = async { tokio::join!(server.serve_unready(), pulsing) } => never,
+    };
+    match never {}
 }

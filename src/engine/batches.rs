@@ -138,6 +138,7 @@ impl<'a> Batches<'a> {
                 }
             }
         }
+        self.known.sample.offer(&entries);
         let tags = self.known.tags.sight(entries.tags.iter());
         let new_tags = (0..tags.len()).filter(|&index| tags[index] == Sighting::New).collect();
         Ok(Batch {
@@ -145,7 +146,7 @@ impl<'a> Batches<'a> {
             new,
             new_tags,
             ordinal,
-            expiry: self.refresh.job.expiry,
+            expiry: self.refresh.expiry(),
             seed: self.seed,
         })
     }

@@ -99,7 +99,11 @@ impl Engine {
         let loading = Refresh::of(self, job, None, &history, Effect::Preview(&preview), &counts)
             .load_only(self, &keys);
         let too_slow = |_| Error::passing("the source did not answer within 10s");
-        tokio::time::timeout(SOURCE_TIMEOUT, loading).await.map_err(too_slow)??;
+        tokio::select! {
+            biased;
+            paused = self.source(job).paused() => return Err(paused),
+            loaded = tokio::time::timeout(SOURCE_TIMEOUT, loading) => loaded.map_err(too_slow)?.map(drop)?,
+        }
         Ok(match *counts.borrow() {
             Counts { unchanged: 1, .. } => Comparison::Same,
             Counts { updated: 1, .. } => Comparison::Different,

@@ -5,7 +5,9 @@
 //! key, only the later one writes it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
 
 use super::tail::{Step, Tail};
 use crate::cache::{Cache, Fence, Pass};
@@ -166,6 +168,10 @@ impl<'a> Guard<'a> {
         view.pass.clone()
     }
 
+    pub fn fence(&self) -> Fence {
+        self.view().pass.fence.clone()
+    }
+
     /// Whether `key` may be the narrowed reads' business.
     pub fn was_purged(&self, key: &[u8]) -> bool {
         self.view().purged[Lane::Full as usize].covers(key)
@@ -193,7 +199,7 @@ impl<'a> Guard<'a> {
     }
 
     fn view(&self) -> MutexGuard<'_, View> {
-        self.view.lock().unwrap_or_else(PoisonError::into_inner)
+        self.view.lock()
     }
 }
 

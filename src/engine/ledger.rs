@@ -4,9 +4,9 @@
 //! happens, the ledger holds too many and never too few.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
 
 use futures_util::{Stream, TryStreamExt, stream};
+use parking_lot::Mutex;
 
 use super::index::Index;
 use crate::model::{Result, Words, words};
@@ -57,24 +57,6 @@ impl<'a> Log<'a> {
             Ok(replay.next().await?.map(|chunk| (chunk, replay)))
         });
         chunks.try_filter(|chunk| std::future::ready(chunk.change == Change::Added))
-    }
-
-    /// About `count` of the records that `index` has sighted, from all over the log.
-    pub async fn sample(self, index: &Index, count: u64) -> Result<Words> {
-        let (mut replay, mut sample, mut passed) = (self.replay(), Words::default(), 0);
-        let step = index.seen().div_ceil(count);
-        while let Some(chunk) = replay.next().await? {
-            for record in chunk
-                .records()
-                .filter(|record| chunk.change == Change::Added && index.has_seen(record))
-            {
-                if passed % step == 0 && (sample.len() as u64) < count {
-                    sample.push(record);
-                }
-                passed += 1;
-            }
-        }
-        Ok(sample)
     }
 
     fn replay(self) -> Replay<'a> {
@@ -163,7 +145,7 @@ impl<'a> Ledger<'a> {
 
     /// Returns when `records` are on disk. Callers that come during one write share the next.
     pub async fn add(&self, records: impl Iterator<Item = &[u8]>) -> Result<()> {
-        let waiting = || self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
+        let waiting = || self.waiting.lock();
         let needed = {
             let mut waiting = waiting();
             let before = waiting.records.len();

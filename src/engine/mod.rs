@@ -1,7 +1,9 @@
 //! What runs and purges do. Start at `refresh`, which is the whole of a run, and at `purge`.
 
 mod batches;
+mod eviction;
 mod explain;
+mod extend;
 mod groups;
 mod guard;
 mod index;
@@ -16,10 +18,13 @@ mod run;
 mod session;
 mod tail;
 mod verify;
+mod watch;
 mod writer;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 pub use explain::{Comparison, Explanation, PurgeRecord};
 pub use plan::{Action, Difference, Need, Plan};
@@ -28,30 +33,79 @@ pub use relay::{Feed, Relay};
 pub use run::Request;
 pub use tail::Tail;
 pub use verify::Verdict;
+pub use watch::{Standing, Watch};
 
 use crate::cache::Cache;
 use crate::config::Catalog;
+use crate::model::{Job, Pause, Time};
 use crate::source::Source;
 
 /// A catalog, with a handle on each of its sources and caches. Nothing connects until it is used.
 pub struct Engine {
     catalog: Catalog,
-    sources: HashMap<String, Source>,
-    caches: HashMap<String, Cache>,
+    sources: BTreeMap<String, Source>,
+    caches: HashMap<String, Arc<Cache>>,
+    watches: HashMap<String, Arc<Mutex<Watch>>>,
 }
 
 impl Engine {
     pub fn new(catalog: Catalog) -> Arc<Self> {
-        let sources =
-            catalog.sources.iter().map(|(name, source)| (name.clone(), Source::new(name, source)));
-        let caches = catalog
-            .caches
-            .iter()
-            .map(|(name, cache)| (name.clone(), Cache::new(name, cache, &catalog.namespace)));
-        Arc::new(Self { sources: sources.collect(), caches: caches.collect(), catalog })
+        Self::after(None, catalog)
+    }
+
+    /// The engine for a reload. It keeps the connections and budgets that are still called for.
+    pub fn successor(&self, catalog: Catalog) -> Arc<Self> {
+        Self::after(Some(self), catalog)
+    }
+
+    fn after(old: Option<&Self>, catalog: Catalog) -> Arc<Self> {
+        let (mut sources, mut caches, mut watches) =
+            (BTreeMap::new(), HashMap::new(), HashMap::new());
+        for (name, config) in &catalog.sources {
+            let before = old.and_then(|old| old.sources.get(name));
+            sources.insert(name.clone(), Source::new(name, config, before));
+        }
+        for (name, config) in &catalog.caches {
+            let (cache, watch) =
+                match old.filter(|old| old.catalog.caches.get(name) == Some(config)) {
+                    Some(old) => (old.caches[name].clone(), old.watches[name].clone()),
+                    None => (Cache::new(name, config, &catalog.namespace).into(), Arc::default()),
+                };
+            caches.insert(name.clone(), cache);
+            watches.insert(name.clone(), watch);
+        }
+        Arc::new(Self { catalog, sources, caches, watches })
     }
 
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    pub fn sources(&self) -> &BTreeMap<String, Source> {
+        &self.sources
+    }
+
+    /// That of one of the catalog's jobs.
+    pub fn source(&self, job: &Job) -> &Source {
+        &self.sources[&job.source]
+    }
+
+    /// Tells each source of its pause.
+    pub fn set_pauses(&self, pauses: &HashMap<String, Pause>) {
+        self.sources.iter().for_each(|(name, source)| source.set_pause(pauses.get(name).copied()));
+    }
+
+    /// What is known of one of the catalog's caches.
+    pub fn watched(&self, cache: &str) -> Watch {
+        self.watches[cache].lock().clone()
+    }
+
+    pub fn standing(&self, cache: &str) -> Standing {
+        self.watches[cache].lock().standing
+    }
+
+    /// When the job's source or cache last came back.
+    pub fn recovered(&self, job: &Job) -> Option<Time> {
+        self.source(job).breaker().recovered.max(self.watches[&job.cache].lock().recovered)
     }
 }

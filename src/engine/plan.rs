@@ -1,8 +1,7 @@
 //! A refresh that writes nothing, and says what it would have written.
 
-use std::sync::{Mutex, PoisonError};
-
 use chrono::Utc;
+use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
 
@@ -65,7 +64,7 @@ impl Engine {
         let mut report = Report::running(&job.name, request.trigger, Utc::now());
         let (cache, mut memory) = (&self.caches[&job.cache], None);
         let preview = Preview::new(examples);
-        let mut reading = self.sources[&job.source].read(&job.query, Freshness::MayLag);
+        let mut reading = self.source(job).read(&job.query, Freshness::MayLag);
 
         let previewing = async {
             memory = cache.memory().await?;
@@ -87,12 +86,15 @@ impl Engine {
             );
             let refresh = Refresh { force: request.force, ..refresh };
             let keys = refresh.log(Book::Keys).load().await?;
-            refresh.perform(&mut reading, Known { keys, ..Known::nothing() }).await
+            refresh
+                .perform(&mut reading, Known { keys, ..Known::nothing() })
+                .await
+                .map(|all| all.hold)
         };
         let ending = bounded(job, &request.cancel, previewing).await;
         reading.close().await;
         conclude(job, &mut report, &ending, *request.counts.borrow(), began);
-        let (need, diff) = preview.found.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let (need, diff) = preview.found.into_inner();
         Plan { report, memory: Need { cache: memory, ..need }, diff }
     }
 }
@@ -108,7 +110,7 @@ impl Preview {
         Self { examples, found: Mutex::default() }
     }
     pub fn note(&self, job: &Job, entries: &Entries, found: &[Found]) {
-        let (need, diff) = &mut *self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        let (need, diff) = &mut *self.found.lock();
         let kind = job.key_type.stored_as();
         for (entry, found) in entries.iter().zip(found) {
             let bytes = footprint(kind, job.expiry, entry);
@@ -140,7 +142,7 @@ impl Preview {
     }
 
     pub fn note_removals(&self, keys: &[&[u8]]) {
-        let (_, diff) = &mut *self.found.lock().unwrap_or_else(PoisonError::into_inner);
+        let (_, diff) = &mut *self.found.lock();
         let room = self.examples.saturating_sub(diff.len());
         diff.extend(keys.iter().take(room).map(|key| Difference {
             action: Action::Remove,

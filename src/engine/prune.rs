@@ -4,7 +4,7 @@ use chrono::Utc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::index::Index;
-use super::refresh::{Effect, Known, Refresh};
+use super::refresh::{Effect, Known, Refresh, Refreshed};
 use super::writer::Writer;
 use crate::model::{Entries, Expiry, Hold, Removal, Result, Verdict, Words, tagging};
 use crate::state::Book;
@@ -21,11 +21,11 @@ enum Fate {
     Leave,
 }
 
-/// Call only after a complete read. Returns the hold, if the removal has to wait.
+/// Call only after a complete read.
 pub(super) async fn prune(
     refresh: &Refresh<'_>,
-    Known { mut keys, tags }: Known,
-) -> Result<Option<Hold>> {
+    Known { mut keys, tags, sample }: Known,
+) -> Result<Refreshed> {
     let job = refresh.job;
     let removal = Removal {
         had: keys.len() - keys.new_keys(),
@@ -36,10 +36,7 @@ pub(super) async fn prune(
         _ if refresh.force || !job.prune => None,
         Verdict::Proceed => None,
         Verdict::KeepWaiting => refresh.history.hold.clone(),
-        Verdict::BeginWaiting => Some(Hold::new(
-            Utc::now(),
-            refresh.log(Book::Keys).sample(&keys, Hold::WITNESSES).await?.iter(),
-        )),
+        Verdict::BeginWaiting => Some(Hold::new(Utc::now(), sample.keys().iter())),
     };
     let fate = match hold {
         Some(_) => Fate::Hold,
@@ -54,7 +51,7 @@ pub(super) async fn prune(
     if let Effect::Write(writer) = refresh.effect {
         untag(refresh, writer, tags, left_behind).await?;
     }
-    Ok(hold.filter(|_| refresh.counts.borrow().held > 0))
+    Ok(Refreshed { hold: hold.filter(|_| refresh.counts.borrow().held > 0), sample })
 }
 
 /// Deals with some of the keys, and notes those that stay in the cache.
@@ -64,8 +61,8 @@ async fn sweep(
     gone: &Words,
     left_behind: &mut Index,
 ) -> Result<()> {
-    let (mut dropped, ours): (Vec<_>, Vec<_>) =
-        gone.iter().partition(|key| refresh.catalog.is_anothers(refresh.job, key));
+    let is_anothers = refresh.catalog.is_anothers(refresh.job);
+    let (mut dropped, ours): (Vec<_>, Vec<_>) = gone.iter().partition(|key| is_anothers(key));
     let (replaced, others): (Vec<_>, Vec<_>) = ours
         .into_iter()
         .partition(|key| refresh.replaced.is_some_and(|replaced| replaced.covers(key)));
@@ -119,7 +116,8 @@ async fn settle<'a>(refresh: &Refresh<'_>, fate: Fate, keys: &[&'a [u8]]) -> Res
         }
         (Effect::Write(_), Fate::Hold) if job.expiry == Expiry::Never => {}
         (Effect::Write(_), Fate::Hold) => {
-            let ttls: Vec<_> = keys.iter().map(|_| job.expiry.ttl(0, fastrand::u64(..))).collect();
+            let ttls: Vec<_> =
+                keys.iter().map(|_| refresh.expiry().ttl(0, fastrand::u64(..))).collect();
             cache.renew(keys, &ttls).await?;
         }
         (Effect::Write(_), Fate::Leave) => {

@@ -20,7 +20,8 @@ use super::writer::Writer;
 use crate::cache::{Cache, Care, Pace, Survey};
 use crate::config::Catalog;
 use crate::model::{
-    Counts, Error, Found, History, Hold, Job, Purged, Renderer, Result, Time, Ttl, foreign_shape,
+    Counts, Error, Expiry, Found, History, Hold, Job, Purged, Renderer, Result, Sample, Time, Ttl,
+    foreign_shape,
 };
 use crate::source::Reading;
 use crate::state::{Book, State};
@@ -37,6 +38,8 @@ pub(super) struct Refresh<'a> {
     pub state: Option<&'a State>,
     pub history: &'a History,
     pub started: Time,
+    /// The end of the peaks that the keys have to outlive.
+    pub outlive: Option<Time>,
     pub force: bool,
     /// For a narrowed read, the only keys that count.
     pub only: Option<&'a HashMap<Vec<u8>, Want>>,
@@ -58,12 +61,20 @@ pub(super) enum Effect<'a> {
 pub(super) struct Known {
     pub keys: Index,
     pub tags: Index,
+    pub sample: Sample,
+}
+
+/// What a complete refresh leaves.
+pub(super) struct Refreshed {
+    /// If a removal has to wait.
+    pub hold: Option<Hold>,
+    pub sample: Sample,
 }
 
 impl Known {
     /// For a narrowed read, which adds its keys to the ledger without looking.
     pub fn nothing() -> Self {
-        Self { keys: Index::new(), tags: Index::new() }
+        Self { keys: Index::new(), tags: Index::new(), sample: Sample::default() }
     }
 }
 
@@ -86,6 +97,7 @@ impl<'a> Refresh<'a> {
             state,
             history,
             started,
+            outlive: None,
             force: false,
             only: None,
             replaced: None,
@@ -94,8 +106,9 @@ impl<'a> Refresh<'a> {
             pace: Pace::default(),
         }
     }
-    /// Refreshes the whole job. Returns the hold, if a removal has to wait.
-    pub async fn perform(&self, reading: &mut Reading, mut known: Known) -> Result<Option<Hold>> {
+
+    /// Refreshes the whole job.
+    pub async fn perform(&self, reading: &mut Reading, mut known: Known) -> Result<Refreshed> {
         let survey = self.cache.survey(self.job.key.prefix()).await?;
         self.load(reading, &mut known, &survey).await?;
         prune(self, known).await
@@ -155,6 +168,11 @@ impl<'a> Refresh<'a> {
             settled.for_each(|(_, found)| counts.note(found));
         });
         Ok(())
+    }
+
+    /// That of keys that are written now.
+    pub fn expiry(&self) -> Expiry {
+        self.job.expiry.outliving(self.outlive, chrono::Utc::now())
     }
 
     pub fn log(&self, book: Book) -> Log<'_> {

@@ -43,7 +43,7 @@ impl Engine {
         let Some((lease, record)) = state.lease(&job.name, claim, None).await? else {
             return Ok(false);
         };
-        let session = Session::begin(self, state, job, &lease, record).await?;
+        let session = Session::begin(self, state, job, &lease, record, Duration::ZERO).await?;
         let rereading = async {
             let (guard, _) = session.open(false).await?;
             if lease.epoch % TIDY_EVERY == 0 {
@@ -56,10 +56,12 @@ impl Engine {
                 enough.cancel();
                 Ok(())
             };
-            tokio::try_join!(session.reread_until(&guard, &enough), stay)
+            tokio::try_join!(session.reread_until(&guard, &enough), stay)?;
+            session.stamp(&guard).await
         };
         let ending = session.keep(cancel, rereading).await;
-        session.close(session.record.history.clone(), None, ending.is_err()).await?;
+        let stamp = ending.as_ref().ok().copied();
+        session.close(session.record.history.clone(), None, None, stamp).await?;
         ending.map(|_| true).map_err(|(_, error)| error)
     }
 }
@@ -90,11 +92,8 @@ impl Session<'_> {
                     round.unrecorded.iter().map(|(version, key)| (*version, &key[..])).collect();
                 writer.cache.record(&keys).await?;
             }
-            for (_, want) in round
-                .keys
-                .iter_mut()
-                .filter(|(key, _)| self.engine.catalog.is_anothers(self.job, key))
-            {
+            let is_anothers = self.engine.catalog.is_anothers(self.job);
+            for (_, want) in round.keys.iter_mut().filter(|(key, _)| is_anothers(key)) {
                 // That this job has no row for it says nothing.
                 *want = Want::Load;
             }
@@ -157,8 +156,7 @@ impl<'a> Refresh<'a> {
         keys: &'a HashMap<Vec<u8>, Want>,
     ) -> Result<Known> {
         let narrowing = Narrowing::to_keys(self.job, keys.keys().map(Vec::as_slice));
-        let mut reading =
-            engine.sources[&self.job.source].read_narrowed(&self.job.query, narrowing);
+        let mut reading = engine.source(self.job).read_narrowed(&self.job.query, narrowing);
         let (refresh, mut known) =
             (Refresh { only: Some(keys), force: true, ..self }, Known::nothing());
         refresh.load(&mut reading, &mut known, &Survey::UNKNOWN).await.map(|()| known)

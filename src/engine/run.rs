@@ -1,6 +1,7 @@
 //! A run: one refresh of the whole job under its lease, within its time limit, and on record.
 
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use chrono::Utc;
 use tokio::sync::watch;
@@ -9,14 +10,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::Engine;
 use super::guard::Lane;
-use super::refresh::{Effect, Known, Refresh};
+use super::refresh::{Effect, Known, Refresh, Refreshed};
 use super::session::{Ending, Session};
 use crate::model::{
-    Counts, Error, History, Hold, Job, LastRun, Report, Result, Retry, Settled, Status, Time,
-    Trigger,
+    Counts, Error, History, Hold, Job, LastRun, Refills, Report, Result, Retry, Settled, Status,
+    Time, Trigger,
 };
 use crate::source::{Freshness, Reading};
-use crate::state::{Claim, State};
+use crate::state::{Claim, Stamp, State};
 
 /// Who wants a run, and how.
 pub struct Request {
@@ -24,6 +25,8 @@ pub struct Request {
     pub claim: Claim,
     /// Overwrite values of another shape, and remove any number of keys at once.
     pub force: bool,
+    /// For peaks that have none of their own.
+    pub lead: Duration,
     pub cancel: CancellationToken,
     /// Kept up to date while the run goes on.
     pub counts: watch::Sender<Counts>,
@@ -39,17 +42,23 @@ impl Engine {
             return Ok(None);
         };
         let (session, mut reading) =
-            (Session::begin(self, state, job, &lease, record).await?, None);
+            (Session::begin(self, state, job, &lease, record, request.lead).await?, None);
         let ending = session
             .keep(&request.cancel, session.run(request, report.started_at, &mut reading))
             .await;
         if let Some(reading) = reading {
+            if let (Err((_, error)), true) = (&ending, began.elapsed() >= job.timeout) {
+                reading.note_timeout(error);
+            }
             reading.close().await;
         }
-        conclude(job, &mut report, &ending, *request.counts.borrow(), began);
+        let (sample, stamp) =
+            ending.as_ref().ok().map(|(all, stamp)| (all.sample.keys(), *stamp)).unzip();
+        let hold = ending.as_ref().map(|(all, _)| all.hold.clone()).map_err(Clone::clone);
+        conclude(job, &mut report, &hold, *request.counts.borrow(), began);
 
-        let history = remember(job, session.record.history.clone(), &report, &ending);
-        if let Err(error) = session.close(history, Some(&mut report), ending.is_err()).await {
+        let history = session.remember(&report, &hold);
+        if let Err(error) = session.close(history, Some(&mut report), sample, stamp).await {
             report.end_with(Status::Interrupted, error);
         }
         Ok(Some(report))
@@ -63,9 +72,9 @@ impl Session<'_> {
         request: &Request,
         started: Time,
         reading: &mut Option<Reading>,
-    ) -> Result<Option<Hold>> {
+    ) -> Result<(Refreshed, Stamp)> {
         let (guard, backlog) = self.open(request.trigger == Trigger::Manual).await?;
-        let source = &self.engine.sources[&self.job.source];
+        let source = self.engine.source(self.job);
         let after_purge = backlog.any || self.record.history.incomplete;
         if source.may_lag() && !after_purge {
             guard.distrust_replica().await?;
@@ -76,9 +85,11 @@ impl Session<'_> {
         let known = Known {
             keys: self.keys.load_and_tidy().await?,
             tags: self.tags.load_and_tidy().await?,
+            ..Known::nothing()
         };
         let refresh = Refresh {
             started,
+
             force: request.force,
             replaced: backlog.replaced.as_ref(),
             ..self.refresh(Effect::Write(self.writer(&guard, Lane::Full)), &request.counts)
@@ -89,15 +100,16 @@ impl Session<'_> {
             let _ended = read.clone().drop_guard();
             refresh.perform(reading, known).await
         };
-        let (hold, narrowed) = tokio::join!(full, self.reread_until(&guard, &read));
-        let hold = hold.and_then(|hold| narrowed.map(|()| hold))?;
+        let (refreshed, narrowed) = tokio::join!(full, self.reread_until(&guard, &read));
+        let refreshed = refreshed.and_then(|refreshed| narrowed.map(|()| refreshed))?;
+        let stamp = self.stamp(&guard).await?;
 
         self.incomplete.fetch_or(guard.overflowed(), Ordering::Relaxed);
         let left_stale = self.incomplete.load(Ordering::Relaxed) || guard.wants_any();
         if backlog.replaced.is_none() || !left_stale {
             self.reloaded.store(backlog.reloaded, Ordering::Relaxed);
         }
-        Ok(hold)
+        Ok((refreshed, stamp))
     }
 
     /// A refresh of the whole job that begins now.
@@ -106,7 +118,35 @@ impl Session<'_> {
         effect: Effect<'r>,
         counts: &'r watch::Sender<Counts>,
     ) -> Refresh<'r> {
-        Refresh::of(self.engine, self.job, Some(self.state), &self.record.history, effect, counts)
+        let history = &self.record.history;
+        Refresh {
+            outlive: self.job.end_to_outlive(Utc::now(), self.lead),
+            ..Refresh::of(self.engine, self.job, Some(self.state), history, effect, counts)
+        }
+    }
+
+    /// The job's history after its run.
+    fn remember(&self, report: &Report, ending: &Ending<Option<Hold>>) -> History {
+        let (job, mut history) = (self.job, self.record.history.clone());
+        let Report { trigger, started_at: started, status, .. } = *report;
+        let (epoch, ended, fingerprint) = (self.lease.epoch, Utc::now(), job.fingerprint());
+        if self.record.loss(started).is_some() && report.counts.created > 0 {
+            history.refills = Some(Refills::after(history.refills, started, ended));
+        }
+        let passing = ending.as_ref().is_err_and(|(_, error)| error.retry == Retry::Passing);
+        history.note(
+            job,
+            LastRun { epoch, trigger, started, ended, status, fingerprint },
+            self.lead,
+            passing,
+        );
+        if let Ok(hold) = ending {
+            history.hold = hold.clone();
+        }
+        if status == Status::Ok {
+            history.settled = Some(Settled { key: job.key.clone(), keys: report.counts.keys() });
+        }
+        history
     }
 }
 
@@ -139,31 +179,4 @@ pub(super) fn conclude(
         }
         Err((status, error)) => report.end_with(*status, error.clone()),
     }
-}
-
-/// The job's history after this run.
-fn remember(
-    job: &Job,
-    mut history: History,
-    report: &Report,
-    ending: &Ending<Option<Hold>>,
-) -> History {
-    history.last = Some(LastRun {
-        started: report.started_at,
-        ended: Utc::now(),
-        status: report.status,
-        fingerprint: job.fingerprint(),
-    });
-    history.failures = match ending {
-        Err((_, error)) if error.retry == Retry::Passing => history.failures.saturating_add(1),
-        _ => 0,
-    };
-    history.incomplete = false;
-    if let Ok(hold) = ending {
-        history.hold = hold.clone();
-    }
-    if report.status == Status::Ok {
-        history.settled = Some(Settled { key: job.key.clone(), keys: report.counts.keys() });
-    }
-    history
 }

@@ -2,6 +2,7 @@
 //! reads beside it, or narrowed reads alone.
 
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::time::Duration;
 
 use chrono::Utc;
 use humantime::format_duration;
@@ -13,8 +14,11 @@ use super::Engine;
 use super::guard::{Backlog, Guard, Lane};
 use super::ledger::Ledger;
 use super::writer::{Unannounced, Writer};
-use crate::model::{Changed, Error, History, Job, Notice, Reason, Report, Result, Scope, Status};
-use crate::state::{Book, JobRecord, Lease, Progress, Release, State};
+use crate::cache::Stamped;
+use crate::model::{
+    Changed, Error, History, Job, Notice, Reason, Report, Result, Scope, Status, Words,
+};
+use crate::state::{Book, JobRecord, Lease, Progress, Release, Stamp, State};
 
 /// How some work ended: with its outcome, or early.
 pub(super) type Ending<T> = Result<T, (Status, Error)>;
@@ -26,6 +30,8 @@ pub(super) struct Session<'a> {
     pub lease: &'a Lease,
     /// As it was when the lease was taken.
     pub record: JobRecord,
+    /// The lead by past runs, for the peaks that its writes have to outlive.
+    pub lead: Duration,
     pub keys: Ledger<'a>,
     pub tags: Ledger<'a>,
     /// Of the full read, and of the narrowed ones.
@@ -45,6 +51,7 @@ impl<'a> Session<'a> {
         job: &'a Job,
         lease: &'a Lease,
         mut record: JobRecord,
+        lead: Duration,
     ) -> Result<Self> {
         if !record.history.is_about(job) {
             // On another server, none of the ledger's keys is the job's, and this is a first run.
@@ -56,6 +63,7 @@ impl<'a> Session<'a> {
             state,
             job,
             lease,
+            lead: record.history.lead(job, Utc::now(), lead),
             keys: Ledger::new(state, lease, Book::Keys),
             tags: Ledger::new(state, lease, Book::Tags),
             unannounced: [Unannounced::new(job), Unannounced::new(job)],
@@ -70,6 +78,7 @@ impl<'a> Session<'a> {
     /// Shuts out earlier leases, and learns of the purges. Nothing may be read before this.
     pub async fn open(&self, backlog_by_run: bool) -> Result<(Guard<'a>, Backlog)> {
         let cache = &self.engine.caches[&self.job.cache];
+        cache.claim(self.state.id()).await?;
         let fence = cache.raise_fence(&self.job.name).await?;
         self.state.confirm(self.lease).await?;
         if self.record.owes_event {
@@ -87,6 +96,24 @@ impl<'a> Session<'a> {
             self.owes_event.store(false, Ordering::Relaxed);
         }
         Guard::open(self.state, cache, self.job, fence, &self.record, backlog_by_run).await
+    }
+
+    /// Call after the last write. It leaves the stamp by which a loss of these writes will show.
+    pub async fn stamp(&self, guard: &Guard<'_>) -> Result<Stamp> {
+        let (cache, address) = (&self.engine.caches[&self.job.cache], &self.job.cache_address);
+        loop {
+            let floor = self.state.last_stamp(address).await?;
+            match cache
+                .stamp(self.state.id(), &guard.fence(), floor, Utc::now().timestamp_millis())
+                .await?
+            {
+                Stamped::At(stamp) => return Ok(Stamp::At(stamp)),
+                Stamped::Doubtful => return Ok(Stamp::Doubtful),
+                Stamped::Behind(stamp) => {
+                    self.engine.note_wipe(self.state, &self.job.cache, stamp).await?;
+                }
+            }
+        }
     }
 
     pub fn writer<'w>(&'w self, guard: &'w Guard<'w>, lane: Lane) -> Writer<'w> {
@@ -110,6 +137,8 @@ impl<'a> Session<'a> {
         let keeper =
             AbortOnDropHandle::new(tokio::spawn(keep(self.state.clone(), self.lease.clone())));
         tokio::select! {
+            biased;
+            paused = self.engine.source(self.job).paused() => Err((Status::Cancelled, paused)),
             ending = bounded(self.job, cancel, work) => ending,
             _ = keeper => Err((Status::Interrupted, Lease::lost())),
         }
@@ -121,22 +150,29 @@ impl<'a> Session<'a> {
         Progress { notice, reread, reloaded }
     }
 
-    /// Announces what the full read changed, and releases the lease. After work that was `cut_off`,
-    /// a batch may land even later, so the next lease announces the whole job.
+    /// Announces what the full read changed, and releases the lease. Work without a `stamp` was cut
+    /// off. A batch of it may land even later, so the next lease announces the whole job.
     pub async fn close(
         &self,
         mut history: History,
         report: Option<&mut Report>,
-        cut_off: bool,
+        sample: Option<&Words>,
+        stamp: Option<Stamp>,
     ) -> Result<()> {
         let [full, narrowed] = self.unannounced.each_ref().map(|keys| keys.notice(self.job));
         let owes_event = self.owes_event.load(Ordering::Relaxed)
             || narrowed.is_some()
-            || cut_off && full.is_some();
+            || stamp.is_none() && full.is_some();
         history.incomplete |= self.incomplete.load(Ordering::Relaxed);
         history.place = Some(self.job.place());
-        let release =
-            Release { progress: self.progress(full), history: &history, owes_event, report };
+        let release = Release {
+            progress: self.progress(full),
+            history: &history,
+            owes_event,
+            report,
+            sample,
+            stamp,
+        };
         self.state.release(self.lease, release, Utc::now()).await
     }
 }

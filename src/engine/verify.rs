@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use super::Engine;
 use crate::config::{Level, Problem};
-use crate::model::{Error, Job, Renderer, Retry};
+use crate::model::{Error, Expiry, Job, Renderer, Retry};
 use crate::state::State;
 
 #[derive(Default)]
@@ -13,6 +13,7 @@ pub struct Verdict {
     pub unreachable: Vec<Problem>,
     /// Jobs that cannot work as they are written.
     pub mistakes: Vec<Problem>,
+    pub warnings: Vec<Problem>,
 }
 
 impl Engine {
@@ -60,7 +61,26 @@ impl Engine {
                 Retry::Permanent => verdict.mistakes.push(problem),
             }
         }
+        if verdict.unreachable.is_empty() {
+            let warnings =
+                join_all(self.catalog.caches.keys().map(|cache| self.verify_policy(cache)));
+            verdict.warnings.extend(warnings.await.into_iter().flatten());
+        }
         verdict
+    }
+
+    /// A warning, if `cache` may evict keys that are meant never to expire.
+    async fn verify_policy(&self, cache: &str) -> Option<Problem> {
+        let mut jobs = self.catalog.jobs.iter();
+        let job = jobs.find(|job| job.cache == cache && job.expiry == Expiry::Never)?;
+        let policy = self.caches[cache].policy_that_evicts_all().await.ok()??;
+        let error = Error::permanent(format!(
+            "cache `{cache}` has the eviction policy {policy}, so when it is full it drops even \
+             keys that never expire, such as those of job `{}`",
+            job.name
+        ))
+        .help("set `maxmemory-policy` to volatile-lru or noeviction; else they are missing until a refill");
+        Some(Problem { level: Level::Warning, ..self.problem(&format!("caches.{cache}"), error) })
     }
 
     async fn verify_job(&self, job: &Job) -> Vec<(Retry, Problem)> {

@@ -1,8 +1,7 @@
 //! One read's writes: past the purges, through the fences, and noted for an event.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use hashbrown::HashSet;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::guard::{Guard, Lane, Want};
 use super::ledger::Ledger;
@@ -96,6 +95,6 @@ impl Unannounced {
     }
 
     fn lock(&self) -> MutexGuard<'_, Changed> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::Time;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Expiry {
     Never,
@@ -22,6 +24,26 @@ pub enum Ttl {
 impl Expiry {
     /// Past this, a larger group saves Redis nothing more.
     const LARGEST_GROUP: u64 = 256;
+
+    /// How long each key lives at least, if it expires.
+    pub fn shortest(self) -> Option<Duration> {
+        match self {
+            Self::Never => None,
+            Self::After { ttl, .. } => Some(ttl),
+        }
+    }
+
+    /// For keys written `now` that must outlive `end`. The jitter comes after that.
+    #[must_use]
+    pub fn outliving(self, end: Option<Time>, now: Time) -> Self {
+        match (self, end.and_then(|end| (end - now).to_std().ok())) {
+            // A TTL is cut to whole milliseconds.
+            (Self::After { ttl, jitter }, Some(left)) => {
+                Self::After { ttl: ttl.max(left + Duration::from_millis(1)), jitter }
+            }
+            _ => self,
+        }
+    }
 
     /// The TTL of the key that comes `ordinal`th in a run.
     ///

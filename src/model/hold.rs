@@ -25,8 +25,6 @@ pub struct Hold {
 }
 
 impl Hold {
-    pub const WITNESSES: u64 = 64;
-
     pub fn new<'a>(since: Time, witnesses: impl Iterator<Item = &'a [u8]>) -> Self {
         Self { since, witnesses: witnesses.map(hex::encode).collect() }
     }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Expiry, HoldFor, Place, Query, Schedule, Template};
+use chrono_tz::Tz;
+
+use super::{Expiry, HoldFor, Peak, Place, Query, Schedule, Template, Time};
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -23,7 +25,15 @@ pub struct Job {
     pub tags: Vec<Template>,
     pub expiry: Expiry,
     pub schedule: Schedule,
+    pub peaks: Vec<Peak>,
+    pub zone: Tz,
+    /// At least that of every job that comes after it.
+    pub priority: i64,
+    /// The jobs that it waits for, when they are due or running too.
+    pub after: Vec<String>,
     pub timeout: Duration,
+    /// How far past their expiry its keys are kept, while it cannot run.
+    pub stale_if_error: Option<Duration>,
     pub prune: bool,
     pub hold: HoldFor,
 }
@@ -35,6 +45,20 @@ impl Job {
             address: self.cache_address.clone(),
             key: self.key.clone(),
         }
+    }
+
+    /// The longest time from one start to the next, if it runs at an interval.
+    pub fn interval(&self) -> Option<Duration> {
+        match self.schedule {
+            Schedule::Every(every) => Some(every),
+            Schedule::AsNeeded => self.expiry.shortest().map(|ttl| ttl * 3 / 4),
+            Schedule::Cron(_) | Schedule::Peaks => None,
+        }
+    }
+
+    /// Until when its peaks need the keys that are written `now`. `lead` is that by past runs.
+    pub fn end_to_outlive(&self, now: Time, lead: Duration) -> Option<Time> {
+        self.peaks.iter().filter_map(|peak| peak.end_to_outlive(now, lead)).max()
     }
 
     /// Whether `key` is more likely this job's than `other`'s, in the same cache.
@@ -130,6 +154,37 @@ impl RedisType {
         match self {
             Self::Hash | Self::Zset => 2,
             Self::String | Self::Set | Self::List => 1,
+        }
+    }
+}
+
+#[cfg(test)]
+impl Job {
+    /// A job of one key, for tests to vary.
+    pub fn example(schedule: Schedule, expiry: Expiry) -> Self {
+        Self {
+            name: "job".into(),
+            source: "source".into(),
+            cache: "cache".into(),
+            source_address: String::new(),
+            cache_address: String::new(),
+            query: Query::parse("select 1", super::Dialect::Sqlite).unwrap(),
+            key: "key".parse().unwrap(),
+            key_type: KeyType::String,
+            value: None,
+            score: None,
+            omit: Vec::new(),
+            tags: Vec::new(),
+            expiry,
+            schedule,
+            peaks: Vec::new(),
+            zone: Tz::UTC,
+            priority: 0,
+            after: Vec::new(),
+            timeout: Duration::from_secs(60),
+            stale_if_error: None,
+            prune: true,
+            hold: HoldFor::Time(Duration::from_secs(5 * 60)),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The nouns of preheat and the decisions about them. Nothing here does I/O or reads a clock.
 
+mod cron;
 mod entries;
 mod error;
 mod event;
@@ -8,29 +9,34 @@ mod history;
 mod hold;
 mod job;
 pub mod json;
+mod peak;
 mod purge;
 mod query;
 mod render;
 mod report;
 mod rows;
+mod sample;
 mod schedule;
 mod shape;
 mod template;
 pub mod words;
 
+pub use cron::Cron;
 pub use entries::{Entries, Entry, Found};
 pub use error::{Error, Result, Retry};
 pub use event::{Changed, Event, Notice, Reason, Scope};
 pub use expiry::{Expiry, Ttl};
-pub use history::{History, LastRun, Place, Settled};
+pub use history::{Filled, History, LastRun, Loss, Place, Refills, Settled};
 pub use hold::{Hold, HoldFor, Removal, Verdict};
 pub use job::{Job, KeyType, RedisType};
+pub use peak::{Begins, Occasion, Peak};
 pub use purge::{Actor, Mode, Purge, Purged, Reach, Role, Selector, tagging};
 pub use query::{Dialect, Query};
 pub use render::{Mismatch, Renderer, columns_named};
 pub use report::{Counts, Report, Status, Trigger};
 pub use rows::{Cell, Kind, Row, Rows};
-pub use schedule::{Cron, Schedule};
+pub use sample::Sample;
+pub use schedule::{Beat, Pause, Schedule};
 pub use shape::foreign_shape;
 pub use template::Template;
 pub use words::Words;

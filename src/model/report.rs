@@ -102,7 +102,12 @@ pub enum Status {
 pub enum Trigger {
     /// The daemon found the job new, edited, unfinished or overdue when it started.
     Startup,
+    /// It found that when it read its configuration again.
+    Reload,
     Schedule,
+    Peak,
+    /// The cache had lost some or all of the job's keys.
+    CacheLost,
     /// The last run failed for a reason that may have passed.
     Retry,
     /// A held removal has waited long enough.

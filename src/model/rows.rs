@@ -25,6 +25,8 @@ pub struct Cell<'a> {
 #[derive(Debug)]
 pub struct Rows {
     width: usize,
+    /// With this many cells it is full, however small they are.
+    most_cells: usize,
     cells: Words,
     kinds: Vec<Kind>,
 }
@@ -33,8 +35,13 @@ impl Rows {
     /// Large enough that passing rows between tasks costs nothing, small enough to stay in L2.
     const FULL: usize = 128 * 1024;
 
-    pub fn new(width: usize) -> Self {
-        Self { width, cells: Words::default(), kinds: Vec::new() }
+    pub fn new(width: usize, most_rows: usize) -> Self {
+        Self {
+            width,
+            most_cells: width.saturating_mul(most_rows),
+            cells: Words::default(),
+            kinds: Vec::new(),
+        }
     }
 
     /// Adds the cell that `write` appends to the buffer and names the kind of.
@@ -50,14 +57,14 @@ impl Rows {
     }
 
     pub fn is_full(&self) -> bool {
-        self.size() >= Self::FULL
+        self.size() >= Self::FULL || self.kinds.len() >= self.most_cells
     }
 
     /// Moves the rows out, and leaves room for as many again.
     #[must_use]
     pub fn take(&mut self) -> Self {
         let kinds = Vec::with_capacity(self.kinds.len());
-        let next = Self { width: self.width, cells: self.cells.like(), kinds };
+        let next = Self { cells: self.cells.like(), kinds, ..*self };
         std::mem::replace(self, next)
     }
 

@@ -2,154 +2,104 @@
 
 use std::time::Duration;
 
-use chrono::{DateTime, Offset, TimeDelta, TimeZone, Timelike};
-use chrono_tz::Tz;
-use croner::parser::{CronParser, FixedTimeRule, Year};
+use chrono::TimeDelta;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Error, Result, Time};
+use super::{Cron, Time};
 
 #[derive(Clone, Debug)]
 pub enum Schedule {
     Every(Duration),
     Cron(Box<Cron>),
-    /// No schedule was given: before the keys expire, or just once if they never do.
+    /// Only its peaks are given. Between them its keys may expire.
+    Peaks,
+    /// Nothing is given: before the keys expire, or just once if they never do.
     AsNeeded,
 }
 
-/// A cron expression in a time zone.
-#[derive(Clone, Debug)]
-pub struct Cron {
-    pattern: croner::Cron,
-    zone: Tz,
+/// The times of an interval job. Its name decides where in the interval they fall, so jobs are
+/// spread, and each keeps its times through restarts and on every machine.
+#[derive(Clone, Copy, Debug)]
+pub struct Beat {
+    /// Both in milliseconds.
+    period: i64,
+    offset: i64,
 }
 
-impl Cron {
-    pub fn parse(expression: &str, zone: Tz) -> Result<Self> {
-        let parser = CronParser::builder()
-            .year(Year::Disallowed)
-            .sloppy_ranges(true)
-            .fixed_time_rule(FixedTimeRule::NoWildcard)
-            .build();
-        match parser.parse(expression) {
-            Ok(pattern) => Ok(Self { pattern, zone }),
-            Err(error) => Err(Error::permanent(format!("is not a cron expression: {error}"))
-                .help("write five fields, as in \"30 8 * * MON-FRI\", or six with seconds first")),
-        }
+impl Beat {
+    pub fn of(job: &str, period: Duration) -> Self {
+        let period = (period.as_millis() as u64).max(1);
+        Self { period: period as i64, offset: (xxh3_64(job.as_bytes()) % period) as i64 }
     }
 
-    /// The first firing after `time`, if there is one.
-    pub fn next_after(&self, time: Time) -> Option<Time> {
-        let time = time.with_nanosecond(0)?.with_timezone(&self.zone);
-        self.pattern.find_next_occurrence(&time, false).ok().map(|next| next.to_utc())
+    /// The last of its times up to `time`.
+    pub fn last_up_to(self, time: Time) -> Time {
+        let millis = time.timestamp_millis();
+        let last = millis - (millis - self.offset).rem_euclid(self.period);
+        Time::from_timestamp_millis(last).unwrap_or(time)
     }
 
-    /// The longest wait between two firings from `now` on, or `None` if it never fires.
-    ///
-    /// Every minute that fires does so at the same seconds, and likewise for hours and days. So
-    /// it is enough to look within one minute, one hour and one day, between the days of a
-    /// calendar's cycle, and at the clock changes.
-    pub fn longest_gap(&self, now: Time) -> Option<Duration> {
-        const MINUTE: u32 = 60;
-        const HOUR: u32 = 60 * MINUTE;
-        const DAY: u32 = 24 * HOUR;
-        let first = self.next_after(self.end_of(DAY, self.next_after(now)?))?;
-        let days = if self.follows_the_week() { 8 } else { 4 * 366 };
-        let walks = [
-            (1, self.end_of(MINUTE, first)),
-            (MINUTE, self.end_of(HOUR, first)),
-            (HOUR, self.end_of(DAY, first)),
-            (DAY, first + TimeDelta::days(days)),
-        ];
-        let mut longest = TimeDelta::zero();
-        for (unit, until) in walks {
-            let mut firing = first;
-            while firing <= until {
-                let (last, next) = self.around(self.end_of(unit, firing))?;
-                longest = longest.max(next - last);
-                firing = next;
-            }
-        }
-        for change in clock_changes(self.zone, now) {
-            for hours in [-1, 0, 1] {
-                let (last, next) = self.around(change + TimeDelta::hours(hours))?;
-                longest = longest.max(next - last);
-            }
-        }
-        longest.to_std().ok()
+    pub fn next_after(self, time: Time) -> Time {
+        self.last_up_to(time) + TimeDelta::milliseconds(self.period)
     }
 
-    /// The last firing up to `time`, and the first after it.
-    fn around(&self, time: Time) -> Option<(Time, Time)> {
-        let last = self.pattern.find_previous_occurrence(&time.with_timezone(&self.zone), true);
-        Some((last.ok()?.to_utc(), self.next_after(time)?))
-    }
-
-    /// The last second of the local minute, hour or day that `time` is in; `unit` is its length.
-    fn end_of(&self, unit: u32, time: Time) -> Time {
-        let into = time.with_timezone(&self.zone).num_seconds_from_midnight() % unit;
-        time + TimeDelta::seconds(i64::from(unit - 1 - into))
-    }
-
-    /// Whether the days that fire are the same in every week.
-    fn follows_the_week(&self) -> bool {
-        let fields: Vec<_> = self.pattern.as_str().split_whitespace().collect();
-        matches!(fields[..], [.., "*" | "?", "*", weekday] if !weekday.contains(['#', 'L', 'l']))
+    /// When to run after a run at `time`, which may be off the beat. The wait is between half a
+    /// period and a whole one, and the second run at the latest is on the beat.
+    pub fn rejoin(self, time: Time) -> Time {
+        let (next, period) = (self.next_after(time), TimeDelta::milliseconds(self.period));
+        if next - time >= period / 2 { next } else { time + (next - time + period) / 2 }
     }
 }
 
-/// The last second before each change of `zone`'s offset in the year after `now`.
-fn clock_changes(zone: Tz, now: Time) -> impl Iterator<Item = Time> {
-    const FORTNIGHT: i64 = 14 * 86_400;
-    let at = |second| DateTime::from_timestamp(second, 0).unwrap_or_default();
-    let offset = move |second| zone.offset_from_utc_datetime(&at(second).naive_utc()).fix();
-    (0..27).filter_map(move |fortnight| {
-        let mut before = now.timestamp() + fortnight * FORTNIGHT;
-        let mut after = before + FORTNIGHT;
-        if offset(before) == offset(after) {
-            return None;
+/// A time in which a job, or a whole source, is not read. It may lie in the past.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pause {
+    Until(Time),
+    UntilResumed,
+}
+
+impl Pause {
+    pub fn holds_at(self, time: Time) -> bool {
+        self > Self::Until(time)
+    }
+
+    pub fn end(self) -> Option<Time> {
+        match self {
+            Self::Until(end) => Some(end),
+            Self::UntilResumed => None,
         }
-        while after - before > 1 {
-            let middle = before.midpoint(after);
-            if offset(middle) == offset(before) { before = middle } else { after = middle }
-        }
-        Some(at(before))
-    })
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::sample::select;
 
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 48, ..crate::seeded() })]
+        #![proptest_config(crate::seeded())]
 
         #[test]
-        fn the_longest_gap_is_the_one_that_listing_the_firings_finds(
-            time in select(&["0 30 2", "0 0 0", "5,50 0 9-10", "0 10,20 1,23", "0 0 */5"]),
-            days in select(&["* * *", "* * MON-FRI", "1,15 * *", "31 * *", "* 1-3 SUN", "L * *"]),
-            zone in select(&[Tz::UTC, Tz::Europe__Berlin, Tz::Asia__Kathmandu]),
-            now in 1_800_000_000..1_830_000_000_i64,
+        fn a_job_is_back_on_its_beat_within_two_waits_of_half_to_one_period(
+            name in "[a-z]{1,8}", millis in 100..100_000_000_i64, start in 0..4_000_000_000_000_i64,
         ) {
-            let cron = Cron::parse(&format!("{time} {days}"), zone).unwrap();
-            let now = Time::from_timestamp(now, 0).unwrap();
-            let firings = std::iter::successors(cron.next_after(now), |last| cron.next_after(*last));
-            let firings: Vec<_> = firings.take_while(|at| *at < now + TimeDelta::days(5 * 366)).collect();
-            let listed = firings.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();
-            prop_assert_eq!(cron.longest_gap(now), listed.to_std().ok());
+            let (beat, period) = (Beat::of(&name, Duration::from_millis(millis as u64)), TimeDelta::milliseconds(millis));
+            let start = Time::from_timestamp_millis(start).unwrap();
+            let first = beat.rejoin(start);
+            let second = beat.rejoin(first);
+            prop_assert!([first - start, second - first].iter().all(|wait| (period / 2..=period).contains(wait)));
+            prop_assert_eq!((beat.last_up_to(second), beat.rejoin(second)), (second, second + period));
         }
     }
 
     #[test]
-    fn the_gaps_of_frequent_schedules() {
-        for (expression, seconds) in
-            [("* * * * * *", 1), ("0,10 * * * * *", 50), ("*/7 * * * *", 420), ("@hourly", 3600)]
-        {
-            let now = Time::from_timestamp(1_800_000_000, 0).unwrap();
-            let gap = Cron::parse(expression, Tz::Europe__Berlin).unwrap().longest_gap(now);
-            assert_eq!(gap, Some(Duration::from_secs(seconds)), "{expression}");
+    fn jobs_of_one_interval_are_spread_over_it() {
+        let mut tenths = [0; 10];
+        for number in 0..1000 {
+            let beat = Beat::of(&format!("job{number}"), Duration::from_secs(100));
+            tenths[beat.next_after(Time::UNIX_EPOCH).timestamp() as usize % 100 / 10] += 1;
         }
+        assert!(tenths.iter().all(|count| (70..=130).contains(count)), "{tenths:?}");
     }
 }

@@ -34,6 +34,11 @@ impl Template {
         &self.literals[0]
     }
 
+    /// Whether a rendering could start with `prefix`, as far as its own prefix tells.
+    pub fn overlaps(&self, prefix: &str) -> bool {
+        self.prefix().starts_with(prefix) || prefix.starts_with(self.prefix())
+    }
+
     /// How much of it is literal. Of two templates that fit a key, the one with more fits better.
     pub fn fixed_length(&self) -> usize {
         self.literals.iter().map(String::len).sum()

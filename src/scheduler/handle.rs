@@ -1,25 +1,34 @@
 //! Asking things of the scheduler from outside its loop.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
+use super::Outlook;
 use super::slot::Asker;
-use crate::model::{Counts, Error, Report, Result, Time};
+use crate::engine::Engine;
+use crate::model::{Counts, Error, Report, Result};
 
 pub(super) enum Command {
     Run(String, Asker),
     Cancel(String, oneshot::Sender<bool>),
-    /// A job's record has changed.
-    Look(oneshot::Sender<()>),
-    Progress(oneshot::Sender<HashMap<String, Counts>>),
+    /// A job's record or a source's pause has changed.
+    Look(oneshot::Sender<Result<()>>),
+    Reload(Arc<Engine>, oneshot::Sender<Result<()>>),
+    Inspect(Option<String>, oneshot::Sender<HashMap<String, Insight>>),
+}
+
+/// What only the scheduler knows of a job.
+pub struct Insight {
+    pub outlook: Outlook,
+    /// So far, of this daemon's run.
+    pub counts: Option<Counts>,
 }
 
 #[derive(Clone)]
 pub struct Handle {
     pub(super) commands: mpsc::Sender<Command>,
-    /// Since when the daemon has been up.
-    pub since: Time,
 }
 
 impl Handle {
@@ -32,7 +41,7 @@ impl Handle {
     ) -> Result<impl Future<Output = Result<Report>> + use<>> {
         let (reply, report) = oneshot::channel();
         self.commands
-            .send(Command::Run(job.to_owned(), Asker { force, reply }))
+            .send(Command::Run(job.to_owned(), Asker { at: chrono::Utc::now(), force, reply }))
             .await
             .map_err(|_| stopping())?;
         Ok(async { report.await.map_err(|_| stopping())? })
@@ -45,12 +54,17 @@ impl Handle {
 
     /// Returns when the scheduler has seen the jobs' records as they are now.
     pub async fn look(&self) -> Result<()> {
-        self.ask(Command::Look).await
+        self.ask(Command::Look).await?
     }
 
-    /// The counts so far of this daemon's runs.
-    pub async fn progress(&self) -> Result<HashMap<String, Counts>> {
-        self.ask(Command::Progress).await
+    /// Has it go by the catalog of `engine`. If this fails, it keeps the one that it has.
+    pub async fn reload(&self, engine: Arc<Engine>) -> Result<()> {
+        self.ask(|reply| Command::Reload(engine, reply)).await?
+    }
+
+    /// For every job, or for `only` one.
+    pub async fn inspect(&self, only: Option<&str>) -> Result<HashMap<String, Insight>> {
+        self.ask(|reply| Command::Inspect(only.map(str::to_owned), reply)).await
     }
 
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T> {

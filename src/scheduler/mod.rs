@@ -4,8 +4,13 @@
 //! run that another process has done meanwhile is not done again.
 
 mod alarm;
+mod dispatch;
 mod due;
+mod forecast;
 mod handle;
+mod lanes;
+mod outlook;
+mod peaks;
 mod slot;
 
 use std::collections::HashMap;
@@ -13,20 +18,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
-use tokio::sync::{mpsc, watch};
-use tokio::task::{Id, JoinError, JoinSet};
-use tokio::time::sleep;
+use tokio::sync::mpsc;
+use tokio::task::{Id, JoinSet};
+use tokio::time::{MissedTickBehavior, interval, sleep};
 use tokio_util::sync::CancellationToken;
 
-pub use due::{Due, next_due};
-pub use handle::Handle;
+pub use due::{Due, is_stale, next_due};
+pub use forecast::{forecast, forecast_after};
+pub use handle::{Handle, Insight};
+pub use lanes::Lanes;
+pub use outlook::{Leads, Outlook};
+pub use peaks::{NextPeak, Risk};
 
-use crate::engine::{Engine, Request, Tail};
+use crate::engine::{Engine, Tail};
 use crate::model::{Error, Report, Result, Status, Time, Trigger};
-use crate::state::{Claim, State};
+use crate::state::State;
 use alarm::Alarm;
+use dispatch::Outcome;
 use handle::Command;
-use slot::{Active, Slot};
+use slot::{Extended, Slot};
 
 /// How long a job rests after a session that failed, and after one that could not begin.
 const REST: Duration = Duration::from_secs(1);
@@ -43,12 +53,13 @@ pub struct Shutdown {
     pub cancel: CancellationToken,
 }
 
-/// How a session ended.
-enum Outcome {
-    Ran(Box<Report>),
-    Reread,
-    /// Another process has the lease, or has had it meanwhile.
-    Taken,
+/// How many jobs there are, and in what state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Census {
+    pub jobs: usize,
+    pub running: usize,
+    pub failing: usize,
+    pub paused: usize,
 }
 
 pub struct Scheduler {
@@ -58,40 +69,50 @@ pub struct Scheduler {
     sessions: JoinSet<Result<Outcome>>,
     /// The job of each task in `sessions`.
     tasks: HashMap<Id, String>,
+    extensions: JoinSet<(String, Extended)>,
+    /// For a source whose breaker is open, the trial that a run has been started for.
+    trials: HashMap<String, Time>,
     commands: mpsc::Receiver<Command>,
     tail: Tail,
-    since: Time,
+    since: (Time, Trigger),
     /// Up to when changes in the state database have been read.
     mark: i64,
 }
 
 impl Scheduler {
-    pub fn new(engine: Arc<Engine>, state: State) -> (Self, Handle) {
-        let ((sender, commands), since) = (mpsc::channel(256), Utc::now());
-        let slots = engine
-            .catalog()
-            .jobs
-            .iter()
-            .map(|job| (job.name.clone(), Slot::new(job.clone())))
-            .collect();
-        let tail = Tail::after(0, engine.catalog().caches.keys().cloned().collect());
-        let (sessions, tasks) = Default::default();
-        (
-            Self { engine, state, slots, sessions, tasks, commands, tail, since, mark: 0 },
-            Handle { commands: sender, since },
-        )
+    pub async fn new(engine: Arc<Engine>, state: State) -> Result<(Self, Handle)> {
+        let (sender, commands) = mpsc::channel(256);
+        let (slots, sessions, tasks, extensions, trials) = Default::default();
+        let (tail, since) = (Tail::after(0, Vec::new()), (Utc::now(), Trigger::Startup));
+        let mut scheduler = Self {
+            engine: engine.clone(),
+            state,
+            slots,
+            sessions,
+            tasks,
+            extensions,
+            trials,
+            commands,
+            tail,
+            since,
+            mark: 0,
+        };
+        scheduler.adopt(engine, Trigger::Startup).await?;
+        Ok((scheduler, Handle { commands: sender }))
     }
 
     /// Runs jobs as they fall due until `shutdown` drains, and then waits for those under way.
+    /// For as long as the loop turns, it calls `pulse` every `period`.
     pub async fn run(
         mut self,
         shutdown: &Shutdown,
         mut announce: impl FnMut(&Report),
+        (period, mut pulse): (Duration, impl FnMut(Census)),
     ) -> Result<()> {
         let (mut alarm, mut purges) = (Alarm::start().await?, self.state.changes(PURGE_REST));
-        self.read_records().await?;
-        self.replan_all();
-        let mut last_look = Utc::now();
+        let (mut last_look, mut pulses, mut was_fine) = (Utc::now(), interval(period), true);
+        pulses.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let state = self.state.clone();
         loop {
             let draining = shutdown.drain.is_cancelled();
             if draining && self.sessions.is_empty() {
@@ -100,170 +121,131 @@ impl Scheduler {
             let wait =
                 if draining { Duration::MAX } else { self.start_what_is_due(&shutdown.cancel) };
             let looked = tokio::select! {
-                () = shutdown.drain.cancelled(), if !draining => Ok(()),
-                () = sleep(wait) => Ok(()),
-                Some(ended) = self.sessions.join_next_with_id() => self.finish(ended, &mut announce).await,
-                Some(command) = self.commands.recv() => self.obey(command).await,
-                () = purges.next() => self.read_purges().await,
+                biased;
+                _ = pulses.tick() => {
+                    pulse(self.census());
+                    continue;
+                }
+                () = shutdown.drain.cancelled(), if !draining => continue,
+                Some(Ok((job, extended))) = self.extensions.join_next() => {
+                    self.slots.entry(job).and_modify(|slot| slot.extended = extended);
+                    continue;
+                }
+                () = state.loss_noted() => self.read_records().await,
                 () = alarm.rung() => {
                     if Utc::now() < std::mem::replace(&mut last_look, Utc::now()) {
-                        self.since = self.since.min(last_look);
-                        self.replan_all();
+                        self.since.0 = self.since.0.min(last_look);
+                        self.slots.values_mut().for_each(|slot| slot.replan(last_look));
                     }
                     self.read_records().await
                 }
+                () = purges.next() => self.read_purges().await,
+                Some(ended) = self.sessions.join_next_with_id() => self.finish(ended, &mut announce).await,
+                Some(command) = self.commands.recv() => self.obey(command).await,
+                () = sleep(wait) => continue,
             };
-            if let Err(error) = looked {
+            if let (true, Err(error)) = (std::mem::replace(&mut was_fine, looked.is_ok()), &looked)
+            {
                 tracing::warn!(%error, "cannot see what is due");
-                sleep(REST).await;
+            }
+            if looked.is_err() {
+                sleep(REST.min(period)).await;
             }
         }
     }
 
-    /// Starts what is due, the longest overdue first. Returns how long until more will be.
-    fn start_what_is_due(&mut self, cancel: &CancellationToken) -> Duration {
-        let now = Utc::now();
-        let running = self
-            .slots
-            .values()
-            .filter(|slot| slot.active.as_ref().is_some_and(|it| it.counts.is_some()));
-        let room = self.engine.catalog().max_concurrent_runs.saturating_sub(running.count());
-        let (mut due, mut wait) = (Vec::new(), Duration::MAX);
-        for (name, next) in
-            self.slots.iter().filter_map(|(name, slot)| Some((name, slot.next_run(now)?)))
-        {
-            match (next.at - now).to_std() {
-                Ok(until) if !until.is_zero() => wait = wait.min(until),
-                _ => due.push((next, name.clone())),
-            }
+    /// Goes by the catalog of `engine` from now on. Sessions under way keep the one that they have.
+    async fn adopt(&mut self, engine: Arc<Engine>, cause: Trigger) -> Result<()> {
+        let (mut records, now) =
+            (HashMap::<_, _>::from_iter(self.state.records().await?), Utc::now());
+        let pauses = self.state.source_pauses().await?;
+        engine.set_pauses(&pauses);
+        self.slots.values_mut().for_each(|slot| slot.position = None);
+        for (position, job) in engine.catalog().jobs.iter().enumerate() {
+            let new = || Slot::new(job.clone(), Outlook::starting(now, Duration::ZERO));
+            let slot = self.slots.entry(job.name.clone()).or_insert_with(new);
+            (slot.job, slot.position) = (job.clone(), Some(position));
+            slot.record = records.remove(&job.name).unwrap_or_default();
         }
-        due.sort_by_key(|(due, _)| due.at);
-        for (due, name) in due.into_iter().take(room) {
-            self.start(&name, Some(due.trigger), cancel);
-        }
-        // Narrowed reads are short and urgent, so the limit on runs does not hold them up.
-        let rereads: Vec<_> = self
-            .slots
-            .iter()
-            .filter(|(_, slot)| slot.wants_reread(now))
-            .map(|(name, _)| name.clone())
-            .collect();
-        rereads.iter().for_each(|name| self.start(name, None, cancel));
-        wait
-    }
-
-    /// Starts a session: a run for a `trigger`, and otherwise narrowed reads alone.
-    fn start(&mut self, name: &str, trigger: Option<Trigger>, cancel: &CancellationToken) {
-        let Some(slot) = self.slots.get_mut(name) else { return };
-        let askers = if trigger.is_some() { std::mem::take(&mut slot.askers) } else { Vec::new() };
-        let claim = if askers.is_empty() { Claim::After(slot.record.epoch) } else { Claim::Urgent };
-        let (cancel, force) = (cancel.child_token(), askers.iter().any(|asker| asker.force));
-        let request = trigger.map(|trigger| Request {
-            trigger,
-            claim,
-            force,
-            cancel: cancel.clone(),
-            counts: watch::Sender::default(),
-        });
-        let counts = request.as_ref().map(|request| request.counts.subscribe());
-        slot.active = Some(Active {
-            counts,
-            cancel: cancel.clone(),
-            askers,
-            purges: slot.purges.take(trigger.is_some()),
-        });
-
-        let (engine, state, job) = (self.engine.clone(), self.state.clone(), slot.job.clone());
-        let task = self.sessions.spawn(async move {
-            Ok(match request {
-                Some(request) => engine
-                    .run(&state, &job, &request)
-                    .await?
-                    .map(|report| Outcome::Ran(report.into())),
-                None => {
-                    engine.reread(&state, &job, claim, &cancel).await?.then_some(Outcome::Reread)
-                }
-            }
-            .unwrap_or(Outcome::Taken))
-        });
-        self.tasks.insert(task.id(), name.to_owned());
-    }
-
-    async fn finish(
-        &mut self,
-        ended: Result<(Id, Result<Outcome>), JoinError>,
-        announce: &mut impl FnMut(&Report),
-    ) -> Result<()> {
-        let (id, outcome) =
-            ended.unwrap_or_else(|crash| (crash.id(), Err(Error::permanent(crash))));
-        let Some(slot) = self.tasks.remove(&id).and_then(|name| self.slots.get_mut(&name)) else {
-            return Ok(());
-        };
-        let Some(Active { askers, mut purges, .. }) = slot.active.take() else { return Ok(()) };
-        match outcome {
-            Ok(Outcome::Reread) => {}
-            Ok(Outcome::Ran(report)) => {
-                announce(&report);
-                if !matches!(report.status, Status::Ok | Status::Held) {
-                    slot.purges.merge(purges.take(false));
-                }
-                askers.into_iter().for_each(|asker| _ = asker.reply.send(Ok(*report.clone())));
-            }
-            Ok(Outcome::Taken) => {
-                slot.askers.extend(askers);
-                slot.purges.merge(purges);
-                slot.rest(SHORT_REST);
-            }
-            Err(error) => {
-                tracing::error!(job = slot.job.name, %error, "cannot work on the job");
-                askers.into_iter().for_each(|asker| _ = asker.reply.send(Err(error.clone())));
-                slot.purges.merge(purges);
-                slot.rest(REST);
-            }
-        }
-        slot.record = self.state.record(&slot.job.name).await?;
-        slot.replan(self.since, Utc::now());
+        let removed =
+            self.slots.extract_if(|_, slot| slot.position.is_none() && slot.active.is_none());
+        removed.for_each(|(_, slot)| Self::dismiss(slot));
+        self.tail = Tail::after(0, engine.catalog().caches.keys().cloned().collect());
+        (self.engine, self.since) = (engine, (now, cause));
+        self.look_out(now);
+        self.slots.values_mut().for_each(|slot| slot.replan(now));
         Ok(())
     }
 
     async fn obey(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Run(name, asker) => {
-                let Some(slot) = self.slots.get_mut(&name) else { return Ok(()) };
+                let slot = self.slots.get_mut(&name).filter(|slot| slot.position.is_some());
+                let Some(slot) = slot else { return Ok(()) };
+                self.engine.source(&slot.job).allow_trial();
+                if !slot.job.after.is_empty() {
+                    // The requests for the jobs that it comes after may be just behind.
+                    slot.rest(SHORT_REST);
+                }
                 slot.askers.push(asker);
             }
             Command::Cancel(name, reply) => {
                 let Some(slot) = self.slots.get_mut(&name) else { return Ok(()) };
-                let run = slot.active.as_ref().filter(|active| active.counts.is_some());
-                run.inspect(|run| run.cancel.cancel());
+                let run = slot.run().inspect(|run| run.cancel.cancel());
                 _ = reply.send(run.is_some() || !slot.askers.is_empty());
                 let cancelled = Error::permanent("the run was cancelled before it began");
                 slot.askers
                     .drain(..)
                     .for_each(|asker| _ = asker.reply.send(Err(cancelled.clone())));
             }
-            Command::Look(reply) => {
-                self.read_records().await?;
-                _ = reply.send(());
+            Command::Look(reply) => _ = reply.send(self.read_records().await),
+            Command::Reload(engine, reply) => {
+                _ = reply.send(self.adopt(engine, Trigger::Reload).await);
             }
-            Command::Progress(reply) => {
-                let counts = |slot: &Slot| {
-                    Some((slot.job.name.clone(), *slot.active.as_ref()?.counts.as_ref()?.borrow()))
+            Command::Inspect(only, reply) => {
+                let chosen = self
+                    .slots
+                    .iter()
+                    .filter(|(name, _)| only.as_ref().is_none_or(|only| only == *name));
+                let insight = |slot: &Slot| Insight {
+                    outlook: slot.outlook,
+                    counts: slot.run().and_then(|run| Some(*run.counts.as_ref()?.borrow())),
                 };
-                _ = reply.send(self.slots.values().filter_map(counts).collect());
+                _ = reply.send(chosen.map(|(name, slot)| (name.clone(), insight(slot))).collect());
             }
         }
         Ok(())
     }
 
     async fn read_records(&mut self) -> Result<()> {
-        for (name, record) in self.state.changed_records(&mut self.mark).await? {
+        self.engine.set_pauses(&self.state.source_pauses().await?);
+        let (records, now) = (self.state.changed_records(&mut self.mark).await?, Utc::now());
+        for (name, record) in records {
             if let Some(slot) = self.slots.get_mut(&name).filter(|slot| slot.record != record) {
                 slot.record = record;
-                slot.replan(self.since, Utc::now());
+                slot.replan(now);
             }
         }
+        self.look_out(now);
         Ok(())
+    }
+
+    /// Brings each job's outlook up to date.
+    fn look_out(&mut self, now: Time) {
+        let engine = &self.engine;
+        let leads =
+            Leads::new(engine.catalog(), |job| self.slots.get(&job.name)?.record.history.filled);
+        for slot in self.slots.values_mut().filter(|slot| slot.position.is_some()) {
+            let outlook = Outlook {
+                since: self.since,
+                lead: leads.of(&slot.job, slot.record.history.filled),
+                source_pause: engine.source(&slot.job).pause(),
+                recovered: engine.recovered(&slot.job),
+            };
+            if std::mem::replace(&mut slot.outlook, outlook) != outlook {
+                slot.replan(now);
+            }
+        }
     }
 
     async fn read_purges(&mut self) -> Result<()> {
@@ -280,7 +262,16 @@ impl Scheduler {
         Ok(())
     }
 
-    fn replan_all(&mut self) {
-        self.slots.values_mut().for_each(|slot| slot.replan(self.since, Utc::now()));
+    fn census(&self) -> Census {
+        let (mut census, now) = (Census::default(), Utc::now());
+        for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
+            let status = slot.record.history.last.map(|last| last.status);
+            census.jobs += 1;
+            census.running += usize::from(slot.run().is_some());
+            census.failing +=
+                usize::from(matches!(status, Some(Status::Failed | Status::Interrupted)));
+            census.paused += usize::from(slot.outlook.is_paused(&slot.record, now));
+        }
+        census
     }
 }

@@ -7,18 +7,20 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::due::{Due, after_pause, next_due};
+use super::{Due, Outlook, next_due};
 use crate::model::{Counts, Job, Reach, Report, Result, Time, Trigger};
 use crate::state::{JobRecord, Tenure};
 
 /// Someone who asked for a run, and gets its report.
 pub(super) struct Asker {
+    pub at: Time,
     pub force: bool,
     pub reply: oneshot::Sender<Result<Report>>,
 }
 
 /// A session of this daemon.
 pub(super) struct Active {
+    pub began: Time,
     /// `None` for narrowed reads alone.
     pub counts: Option<watch::Receiver<Counts>>,
     pub cancel: CancellationToken,
@@ -55,34 +57,50 @@ impl Purges {
     }
 }
 
+/// How far `stale_if_error` has kept a job's keys.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Extended {
+    #[default]
+    Never,
+    UnderWay,
+    Until(Time),
+}
+
 pub(super) struct Slot {
     pub job: Arc<Job>,
+    /// Its place in the configuration. `None` once a reload has taken it out, until its run ends.
+    pub position: Option<usize>,
     pub record: JobRecord,
+    pub outlook: Outlook,
     pub askers: Vec<Asker>,
     pub purges: Purges,
     pub active: Option<Active>,
+    pub extended: Extended,
     /// What the record calls for. Working it out for a cron job is too dear to do at each look.
     scheduled: Option<Due>,
     not_before: Instant,
 }
 
 impl Slot {
-    pub fn new(job: Arc<Job>) -> Self {
-        let (record, askers, purges) = Default::default();
+    pub fn new(job: Arc<Job>, outlook: Outlook) -> Self {
+        let (record, askers, purges, extended) = Default::default();
         Self {
             job,
+            position: None,
             record,
+            outlook,
             askers,
             purges,
             active: None,
+            extended,
             scheduled: None,
             not_before: Instant::now(),
         }
     }
 
-    /// Call when the record has changed, or the clock was set back.
-    pub fn replan(&mut self, since: Time, now: Time) {
-        self.scheduled = next_due(&self.job, &self.record, since, now);
+    /// Call when the job, its record or its outlook has changed, or the clock was set back.
+    pub fn replan(&mut self, now: Time) {
+        self.scheduled = next_due(&self.job, &self.record, &self.outlook, now);
     }
 
     /// Starts nothing for a while.
@@ -91,34 +109,64 @@ impl Slot {
     }
 
     pub fn next_run(&self, now: Time) -> Option<Due> {
-        if !self.askers.is_empty() {
-            // Before every other job's.
-            return self
-                .is_free()
-                .then_some(Due { at: Time::UNIX_EPOCH, trigger: Trigger::Manual });
+        if let Some(asker) = self.askers.first() {
+            return Some(Due { at: asker.at.min(now), trigger: Trigger::Manual });
         }
         // While the job is failing, its backoff decides.
-        let reload = self.purges.by_run > self.record.reloaded && self.record.history.failures == 0;
-        let reload =
-            self.can_start(now).filter(|_| reload).map(|at| Due { at, trigger: Trigger::Purge });
-        [self.scheduled, reload]
-            .into_iter()
-            .flatten()
-            .min_by_key(|due| due.at)
-            .filter(|_| self.is_free())
+        let reload = self.purges.by_run > self.record.reloaded
+            && self.record.history.failures == 0
+            && self.can_start(now);
+        let purged = Time::from_timestamp_micros(self.purges.by_run).unwrap_or(now).min(now);
+        let reload = reload.then_some(Due { at: purged, trigger: Trigger::Purge });
+        [self.scheduled, reload].into_iter().flatten().min_by_key(|due| due.at.max(now))
+    }
+
+    /// The run that this daemon has under way.
+    pub fn run(&self) -> Option<&Active> {
+        self.active.as_ref().filter(|active| active.counts.is_some())
+    }
+
+    /// Whether a job that comes `after` this one, and has been due `since` then, has to wait. One
+    /// run that began since is enough, or a job that is always due would hold the other up for good.
+    pub fn holds_up(&self, since: Time, now: Time) -> bool {
+        let is_busy = self.run().is_some()
+            || self.record.tenure == Tenure::Held
+            || self.next_run(now).is_some_and(|due| due.at <= now);
+        is_busy && self.record.history.last.is_none_or(|last| last.started < since)
     }
 
     pub fn wants_reread(&self, now: Time) -> bool {
-        self.purges.by_keys > self.record.reread
-            && self.is_free()
-            && self.can_start(now) == Some(now)
+        self.purges.by_keys > self.record.reread && self.is_free() && self.can_start(now)
     }
 
-    fn can_start(&self, now: Time) -> Option<Time> {
-        after_pause(&self.record, now).filter(|_| self.record.tenure != Tenure::Held)
+    /// Until when to keep its keys, if they are due for that. `source_is_down` is asked last.
+    pub fn wants_extension(&self, now: Time, source_is_down: impl Fn() -> bool) -> Option<Time> {
+        let (allowed, ttl) = self.job.stale_if_error.zip(self.job.expiry.shortest())?;
+        let history = &self.record.history;
+        let filled = history.filled.filter(|_| history.is_about(&self.job))?;
+        let limit = filled.expires? + allowed;
+        let expires = match self.extended {
+            Extended::Never => filled.expires?,
+            Extended::UnderWay => return None,
+            Extended::Until(until) => filled.expires?.max(until),
+        };
+        let is_due = expires.max(now) < limit && now >= expires - ttl / 2;
+        let cannot_run = || {
+            self.outlook.is_paused(&self.record, now)
+                || history.last.is_some_and(|last| last.epoch > filled.epoch)
+                || self.run().is_some_and(|run| now > run.began + 2 * filled.takes)
+                // It is waiting for a lane, or for a job that it comes after.
+                || self.next_run(now).is_some_and(|due| now > due.at + ttl / 8)
+                || source_is_down()
+        };
+        (is_due && cannot_run()).then(|| limit.min(now + ttl))
     }
 
-    fn is_free(&self) -> bool {
+    pub fn is_free(&self) -> bool {
         self.active.is_none() && self.not_before <= Instant::now()
+    }
+
+    fn can_start(&self, now: Time) -> bool {
+        !self.outlook.is_paused(&self.record, now) && self.record.tenure != Tenure::Held
     }
 }

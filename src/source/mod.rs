@@ -2,7 +2,11 @@
 //!
 //! A read is a task that sends [`Rows`] down a short queue, so a slow consumer slows the query.
 //! When the consumer leaves, the task stops the query on the server.
+//!
+//! Each source has its own connections, permits, rate limit and breaker, so that a slow one
+//! stalls no other.
 
+mod breaker;
 mod mysql;
 mod narrow;
 mod postgres;
@@ -10,19 +14,24 @@ mod postgres_text;
 mod server;
 mod sink;
 mod sqlite;
+mod throttle;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use chrono::Utc;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 
 use crate::config::{Database, SourceConfig};
-use crate::model::{Dialect, Error, Query, Result, Rows};
+use crate::model::{Error, Pause, Query, Result, Rows};
+pub use breaker::Breaker;
 pub use narrow::Narrowing;
 use server::Pool;
 use sink::{Extent, Sink};
+use throttle::Throttle;
 
 /// Bytes of rows between the database and the renderer. That is enough for the database to go on
 /// while the ledger is loaded, or while the processors are busy with the cache.
@@ -32,10 +41,19 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Source {
     name: String,
-    dialect: Dialect,
-    usual: Backend,
-    primary: Option<Backend>,
+    config: SourceConfig,
+    usual: Server,
+    primary: Option<Server>,
     permits: Arc<Semaphore>,
+    throttle: Arc<Throttle>,
+    pause: watch::Sender<Option<Pause>>,
+}
+
+/// A replica and its primary fail apart, so each has a breaker.
+#[derive(Clone)]
+struct Server {
+    backend: Backend,
+    breaker: Arc<Mutex<Breaker>>,
 }
 
 #[derive(Clone)]
@@ -43,6 +61,17 @@ enum Backend {
     Postgres(Arc<Pool<postgres::Session>>),
     Mysql(Arc<Pool<mysql::Session>>),
     Sqlite(PathBuf),
+}
+
+impl Server {
+    fn new(database: &Database) -> Self {
+        let backend = match database {
+            Database::Postgres(server) => Backend::Postgres(Pool::new(server)),
+            Database::Mysql(server) => Backend::Mysql(Pool::new(server)),
+            Database::Sqlite(path) => Backend::Sqlite(path.clone()),
+        };
+        Self { backend, breaker: Arc::default() }
+    }
 }
 
 /// How new the rows have to be.
@@ -54,19 +83,67 @@ pub enum Freshness {
 }
 
 impl Source {
-    pub fn new(name: &str, config: &SourceConfig) -> Self {
-        let backend = |database: &Database| match database {
-            Database::Postgres(server) => Backend::Postgres(Pool::new(server)),
-            Database::Mysql(server) => Backend::Mysql(Pool::new(server)),
-            Database::Sqlite(path) => Backend::Sqlite(path.clone()),
+    /// After a reload it shares with the source `before` it all that has not changed, so that old
+    /// and new runs together keep to the limits.
+    pub fn new(name: &str, config: &SourceConfig, before: Option<&Self>) -> Self {
+        let (servers, limits) = ((&config.database, &config.primary), config.limits);
+        let (usual, primary) = match before {
+            Some(old) if (&old.config.database, &old.config.primary) == servers => {
+                (old.usual.clone(), old.primary.clone())
+            }
+            _ => (Server::new(&config.database), config.primary.as_ref().map(Server::new)),
         };
+        let permits = before
+            .filter(|old| old.config.limits.max_concurrent == limits.max_concurrent)
+            .map_or_else(
+                || Semaphore::new(limits.max_concurrent).into(),
+                |old| old.permits.clone(),
+            );
+        let throttle = before.map_or_else(Arc::default, |old| old.throttle.clone());
+        throttle.set(limits.max_rows_per_second);
+        let pause = before.map(|old| old.pause.clone()).unwrap_or_default();
         Self {
             name: name.to_owned(),
-            dialect: config.database.dialect(),
-            usual: backend(&config.database),
-            primary: config.primary.as_ref().map(backend),
-            permits: Arc::new(Semaphore::new(config.max_concurrent)),
+            config: config.clone(),
+            usual,
+            primary,
+            permits,
+            throttle,
+            pause,
         }
+    }
+
+    /// That of the server which full runs usually read.
+    pub fn breaker(&self) -> Breaker {
+        self.usual.breaker.lock().clone()
+    }
+
+    /// How many of its permits are in use.
+    pub fn queries(&self) -> usize {
+        self.config.limits.max_concurrent - self.permits.available_permits()
+    }
+
+    pub fn allow_trial(&self) {
+        for server in self.primary.iter().chain([&self.usual]) {
+            server.breaker.lock().allow_trial(Utc::now());
+        }
+    }
+
+    pub fn pause(&self) -> Option<Pause> {
+        *self.pause.borrow()
+    }
+
+    /// Tells this process of the pause that the state database has on record.
+    pub fn set_pause(&self, pause: Option<Pause>) {
+        self.pause.send_if_modified(|known| std::mem::replace(known, pause) != pause);
+    }
+
+    /// Returns when the source is paused. Whoever is reading it must then stop.
+    pub async fn paused(&self) -> Error {
+        let holds = |pause: &Option<Pause>| pause.is_some_and(|pause| pause.holds_at(Utc::now()));
+        _ = self.pause.subscribe().wait_for(holds).await;
+        Error::passing(format!("source `{}` is paused", self.name))
+            .help(format!("end that with `preheat resume --source {}`", self.name))
     }
 
     /// Whether [`Freshness::MayLag`] reads a replica.
@@ -91,7 +168,7 @@ impl Source {
 
     /// Connects, to the primary too, and does no more.
     pub async fn probe(&self) -> Result<()> {
-        let query = Query::parse("select 1", self.dialect)?;
+        let query = Query::parse("select 1", self.config.database.dialect())?;
         if self.may_lag() {
             self.prepare(&query, Freshness::Latest, Extent::Columns).only_columns().await?;
         }
@@ -102,23 +179,28 @@ impl Source {
         let ((start, started), (announce, columns)) = (oneshot::channel(), oneshot::channel());
         let (queue, rows) = mpsc::unbounded_channel();
         let primary = self.primary.as_ref().filter(|_| freshness == Freshness::Latest);
-        let (backend, query) = (primary.unwrap_or(&self.usual).clone(), query.clone());
+        let Server { backend, breaker } = primary.unwrap_or(&self.usual).clone();
+        let sink = Sink::new(extent, announce, queue, self.throttle.clone(), breaker.clone());
         let (place, permits) = (format!("source `{}`", self.name), self.permits.clone());
+        let (query, judge) = (query.clone(), breaker.clone());
         let task = tokio::spawn(async move {
             let Ok(()) = started.await else { return Ok(()) };
-            let sink = Sink::new(extent, announce, queue);
             let _permit = tokio::select! {
                 permit = permits.acquire() => permit,
                 () = sink.abandoned() => return Ok(()),
             };
+            judge.lock().admit(Utc::now()).map_err(|error| error.within(&place))?;
             let outcome = match backend {
                 Backend::Postgres(pool) => pool.read(&query, sink).await,
                 Backend::Mysql(pool) => pool.read(&query, sink).await,
                 Backend::Sqlite(path) => sqlite::read(path, query, sink).await,
             };
+            if outcome != Err(Sink::unwanted()) {
+                judge.lock().note(outcome.as_ref().err(), Utc::now());
+            }
             outcome.map_err(|error| error.within(place))
         });
-        Reading { start: Some(start), rows, columns, task: Some(task) }
+        Reading { start: Some(start), rows, columns, task: Some(task), breaker, has_rows: false }
     }
 }
 
@@ -128,6 +210,8 @@ pub struct Reading {
     rows: mpsc::UnboundedReceiver<(Rows, OwnedSemaphorePermit)>,
     columns: oneshot::Receiver<Vec<String>>,
     task: Option<JoinHandle<Result<()>>>,
+    breaker: Arc<Mutex<Breaker>>,
+    has_rows: bool,
 }
 
 impl Reading {
@@ -151,8 +235,18 @@ impl Reading {
     /// an error, never a short result.
     pub async fn next(&mut self) -> Result<Option<Rows>> {
         match self.rows.recv().await {
-            Some((rows, _room)) => Ok(Some(rows)),
+            Some((rows, _room)) => {
+                self.has_rows = true;
+                Ok(Some(rows))
+            }
             None => self.outcome().await.map(|()| None),
+        }
+    }
+
+    /// Holds a run's `timeout` against the database, if that has not sent a row in all that time.
+    pub fn note_timeout(&self, timeout: &Error) {
+        if !self.has_rows && self.rows.is_empty() {
+            self.breaker.lock().note(Some(timeout), Utc::now());
         }
     }
 

@@ -12,10 +12,10 @@ use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Row, raw_sql};
 
 use super::narrow::{self, Class};
 use super::postgres_text::{Form, push_row};
-use super::server;
+use super::server::{self, Session as _};
 use super::sink::Sink;
 use crate::config::Server;
-use crate::model::{Dialect, Query, Result, Retry};
+use crate::model::{Dialect, Kind, Query, Result, Retry, Rows};
 
 /// Pins the settings that decide how values are written, and names the transaction.
 const BEGIN: &str = "begin read only;
@@ -62,6 +62,9 @@ impl server::Session for Session {
         let class = |column: usize| class(types[column], &forms[column]);
         let sql = narrow::sql(Dialect::Postgres, query, sink.narrowing(), &names, class);
         let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
+        if let Some(step) = sink.step() {
+            return self.fetch(&sql, step, &forms, rows, sink).await;
+        }
         let copy = format!("copy ({sql}\n) to stdout");
         let mut lines = self.0.copy_out_raw(&copy).await.map_err(Self::explain)?;
         while let Some(line) = lines.try_next().await.map_err(Self::explain)? {
@@ -102,6 +105,41 @@ impl server::Session for Session {
 }
 
 impl Session {
+    /// Reads `step` rows at a time. By `COPY` the server would run ahead until the network's
+    /// buffers are full, which is many seconds' worth at a low rate.
+    async fn fetch(
+        &mut self,
+        sql: &str,
+        step: usize,
+        forms: &[Form],
+        mut rows: Rows,
+        sink: &Sink,
+    ) -> Result<()> {
+        let declare = format!(
+            "set local cursor_tuple_fraction = 1; declare preheat no scroll cursor for {sql}\n"
+        );
+        raw_sql(AssertSqlSafe(declare)).execute(&mut self.0).await.map_err(Self::explain)?;
+        loop {
+            let mut page =
+                raw_sql(AssertSqlSafe(format!("fetch {step} from preheat"))).fetch(&mut self.0);
+            let mut count = 0;
+            while let Some(row) = page.try_next().await.map_err(Self::explain)? {
+                for (column, form) in forms.iter().enumerate() {
+                    let text: Option<&[u8]> =
+                        row.try_get_raw(column).map_err(Self::explain)?.as_bytes().ok();
+                    rows.push(|out| text.map_or(Kind::Null, |text| form.write(text, out)));
+                }
+                count += 1;
+                if rows.is_full() {
+                    sink.send(&mut rows).await?;
+                }
+            }
+            if count < step {
+                return sink.send(&mut rows).await;
+            }
+        }
+    }
+
     async fn ask(&mut self, sql: String) -> sqlx::Result<PgRow> {
         let rows = raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.0).await?;
         rows.into_iter().next().ok_or(sqlx::Error::RowNotFound)

@@ -1,8 +1,9 @@
 //! What reading PostgreSQL and reading MySQL have in common: connecting, stopping, and errors.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use sqlx::error::DatabaseError;
 use tokio::time::{Instant, timeout};
 
@@ -126,7 +127,7 @@ impl<S: Session> Pool<S> {
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<(S, Instant)>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+        self.idle.lock()
     }
 }
 

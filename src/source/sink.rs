@@ -2,9 +2,13 @@
 
 use std::sync::Arc;
 
+use chrono::Utc;
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::Instant;
 
-use super::{Narrowing, QUEUE};
+use super::throttle::Throttle;
+use super::{Breaker, Narrowing, QUEUE};
 use crate::model::{Error, Result, Rows};
 
 /// How much of a query's result is wanted.
@@ -20,6 +24,8 @@ pub(super) struct Sink {
     queue: mpsc::UnboundedSender<(Rows, OwnedSemaphorePermit)>,
     /// What bounds the queue: a permit for each byte.
     room: Arc<Semaphore>,
+    throttle: Arc<Throttle>,
+    breaker: Arc<Mutex<Breaker>>,
 }
 
 impl Sink {
@@ -27,8 +33,16 @@ impl Sink {
         extent: Extent,
         columns: oneshot::Sender<Vec<String>>,
         queue: mpsc::UnboundedSender<(Rows, OwnedSemaphorePermit)>,
+        throttle: Arc<Throttle>,
+        breaker: Arc<Mutex<Breaker>>,
     ) -> Self {
-        Self { extent, columns: Some(columns), queue, room: Arc::new(Semaphore::new(QUEUE)) }
+        let room = Arc::new(Semaphore::new(QUEUE));
+        Self { extent, columns: Some(columns), queue, room, throttle, breaker }
+    }
+
+    /// With a limit on the rate, how many rows to ask the database for at once.
+    pub fn step(&self) -> Option<usize> {
+        self.throttle.step()
     }
 
     pub fn narrowing(&self) -> Option<&Narrowing> {
@@ -40,18 +54,29 @@ impl Sink {
         if columns.is_empty() {
             return Err(Error::permanent("the query returns no columns").help("write a SELECT"));
         }
-        let rows = (!matches!(self.extent, Extent::Columns)).then(|| Rows::new(columns.len()));
+        let rows = (!matches!(self.extent, Extent::Columns))
+            .then(|| Rows::new(columns.len(), self.step().unwrap_or(usize::MAX)));
         if let Some(sender) = self.columns.take() {
             _ = sender.send(columns);
         }
         Ok(rows)
     }
 
-    /// Passes `rows` on, and waits while the queue is full.
+    /// Passes `rows` on, and waits while the queue is full or the rate is used up.
     pub async fn send(&self, rows: &mut Rows) -> Result<()> {
-        let room = self.room.clone().acquire_many_owned(rows.size().min(QUEUE) as u32);
+        // A long query that delivers is proof enough.
+        self.breaker.lock().note_rows(Utc::now());
+        let paid_at = self.throttle.charge(rows.iter().len(), Instant::now());
+        let sending = async {
+            let room = self.room.clone().acquire_many_owned(rows.size().min(QUEUE) as u32).await;
+            self.queue.send((rows.take(), room.ok()?)).ok()?;
+            if let Some(paid_at) = paid_at {
+                tokio::time::sleep_until(paid_at).await;
+            }
+            Some(())
+        };
         tokio::select! {
-            Ok(room) = room => self.queue.send((rows.take(), room)).map_err(|_| Self::unwanted()),
+            sent = sending => sent.ok_or_else(Self::unwanted),
             () = self.queue.closed() => Err(Self::unwanted()),
         }
     }

@@ -64,6 +64,7 @@ fn explain(error: rusqlite::Error) -> Error {
         _ => Retry::Permanent,
     };
     match error {
+        _ if error.sqlite_error_code() == Some(ErrorCode::OperationInterrupted) => Sink::unwanted(),
         // Its own wording repeats the whole query.
         rusqlite::Error::SqlInputError { msg, .. } => Error::permanent(msg),
         error => Error::new(retry, error),

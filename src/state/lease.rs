@@ -8,8 +8,8 @@ use std::time::Duration;
 use sqlx::{AnyConnection, query};
 
 use super::record::{COLUMNS, record};
-use super::{JobRecord, State, encode, events, runs};
-use crate::model::{Error, History, Notice, Report, Result, Time};
+use super::{JobRecord, State, encode, events, losses, runs};
+use crate::model::{Error, History, Loss, Notice, Report, Result, Time, Words};
 
 /// The right to write a job's keys.
 #[derive(Clone, Debug)]
@@ -54,6 +54,18 @@ pub struct Release<'a> {
     pub owes_event: bool,
     /// That of the lease's run, if it had one. It gets its version here.
     pub report: Option<&'a mut Report>,
+    /// Of a run that was complete.
+    pub sample: Option<&'a Words>,
+    /// `None` if the session did not get that far.
+    pub stamp: Option<Stamp>,
+}
+
+/// What a session knows of whether the cache has its writes.
+#[derive(Clone, Copy, Debug)]
+pub enum Stamp {
+    /// Any primary with this stamp has them.
+    At(i64),
+    Doubtful,
 }
 
 impl State {
@@ -118,7 +130,8 @@ impl State {
     /// Empties the job's ledger, and replaces its history.
     pub async fn start_afresh(&self, lease: &Lease, history: &History) -> Result<()> {
         let mut write = self.write().await?;
-        let replace = query("update preheat_jobs set history = $3 where name = $1 and epoch = $2");
+        let replace =
+            query("update preheat_jobs set history = $3, stamp = 0 where name = $1 and epoch = $2");
         if replace
             .bind(&lease.job)
             .bind(lease.epoch)
@@ -153,6 +166,19 @@ impl State {
         let free = sqlx::query_scalar(free).bind(&lease.job).bind(encode(release.history)?);
         let version: Vec<i64> =
             free.bind(i64::from(release.owes_event)).fetch_all(&mut *write).await?;
+        let address = release.history.place.as_ref().map_or("", |place| &place.address);
+        if let Some(stamp) = release.stamp {
+            let note = match stamp {
+                Stamp::At(stamp) => query("update preheat_jobs set stamp = $1, cache = $2 where name = $3").bind(stamp),
+                Stamp::Doubtful => {
+                    query("update preheat_jobs set lost_epoch = epoch, loss = $1, cache = $2 where name = $3").bind(Loss::Wiped as i64)
+                }
+            };
+            note.bind(address).bind(&lease.job).execute(&mut *write).await?;
+        }
+        if let Some(sample) = release.sample {
+            losses::store_sample(&mut write, &lease.job, sample).await?;
+        }
         if let Some(report) = release.report {
             report.version = version.into_iter().find(|version| *version > 0);
             runs::store(&mut write, lease, report).await?;

@@ -5,6 +5,8 @@
 mod events;
 mod lease;
 mod ledger;
+mod losses;
+mod pauses;
 mod purges;
 mod record;
 mod runs;
@@ -19,18 +21,18 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::migrate::MigrateError;
 use sqlx::{AnyConnection, AnyPool, AssertSqlSafe, ConnectOptions, Connection, raw_sql};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, Notify, watch};
 
 pub use events::Stored;
-pub use lease::{Claim, Lease, Progress, Release};
+pub use lease::{Claim, Lease, Progress, Release, Stamp};
 pub use ledger::{Book, Change, Chunk, ChunkId};
-pub use purges::{Applied, Control, Logged, Position};
-pub use record::{JobRecord, Pause, Tenure};
+pub use purges::{Applied, Control, Logged, Position, Target};
+pub use record::{JobRecord, Tenure};
 pub use write::Changes;
 use write::insert;
 
 use crate::config::StateConfig;
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, Retry};
 
 const CONNECTIONS: u32 = 6;
 /// For a connection, and for a lock that another process holds.
@@ -66,6 +68,8 @@ pub struct State {
     /// Where the database has one writer at a time, the queue of this process's.
     turns: Option<Arc<Mutex<()>>>,
     written: watch::Sender<()>,
+    losses: Arc<Notify>,
+    id: Arc<str>,
 }
 
 impl State {
@@ -83,7 +87,7 @@ impl State {
         raw_sql(dialect.setup)
             .execute(&mut first)
             .await
-            .map_err(|error| cannot_open(config, cause(&error)))?;
+            .map_err(|error| refused(config, &error))?;
         let mut migrator = sqlx::migrate!();
         // The database may be shared with an application that has migrations of its own.
         migrator.dangerous_set_table_name("preheat_migrations");
@@ -92,10 +96,18 @@ impl State {
                 cannot_open(config, "a later release of preheat wrote it").help("upgrade preheat")
             }
             MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => {
-                cannot_open(config, cause(&error))
+                refused(config, &error)
             }
             error => cannot_open(config, error),
         })?;
+
+        let name = sqlx::query("update preheat_clock set id = $1 where id = ''");
+        let read = || sqlx::query_scalar::<_, String>("select id from preheat_clock");
+        let mut id = read().fetch_one(&mut first).await?;
+        if id.is_empty() {
+            name.bind(format!("{:032x}", fastrand::u128(..))).execute(&mut first).await?;
+            id = read().fetch_one(&mut first).await?;
+        }
 
         let pool = AnyPoolOptions::new()
             .max_connections(CONNECTIONS)
@@ -108,7 +120,13 @@ impl State {
             .await?;
         first.close().await?;
         let turns = matches!(config, StateConfig::Sqlite(_)).then(Arc::default);
-        Ok(Self { pool, dialect, turns, written: watch::Sender::default() })
+        let (written, losses) = Default::default();
+        Ok(Self { pool, dialect, turns, written, losses, id: id.into() })
+    }
+
+    /// Tells this database from every other.
+    pub fn id(&self) -> &str {
+        &self.id
     }
 
     /// As [`Self::open`], but `None` where nothing has been stored yet, so that nothing is made.
@@ -181,8 +199,10 @@ fn options(config: &StateConfig) -> Result<(AnyConnectOptions, &'static Dialect)
 /// Connects without the pool, which reports any failure as a timeout.
 async fn connect(config: &StateConfig, options: &AnyConnectOptions) -> Result<AnyConnection> {
     match tokio::time::timeout(TIMEOUT, options.connect()).await {
-        Ok(connection) => connection.map_err(|error| cannot_open(config, cause(&error))),
-        Err(_) => Err(cannot_open(config, "no answer within 10s")),
+        Ok(connection) => connection.map_err(|error| refused(config, &error)),
+        Err(_) => {
+            Err(Error { retry: Retry::Passing, ..cannot_open(config, "no answer within 10s") })
+        }
     }
 }
 
@@ -206,8 +226,23 @@ fn cannot_open(config: &StateConfig, cause: impl std::fmt::Display) -> Error {
         StateConfig::Postgres(address) => address.to_string(),
         StateConfig::Sqlite(path) => path.display().to_string(),
     };
-    Error::passing(format!("cannot open the state database at {place}: {cause}"))
+    Error::permanent(format!("cannot open the state database at {place}: {cause}"))
         .help("check the `state` setting, and that this user may write there")
+}
+
+/// It may pass if the server is away, starting or full, or if the file is locked.
+fn refused(config: &StateConfig, error: &sqlx::Error) -> Error {
+    let passes = match (error, config) {
+        (sqlx::Error::Database(error), StateConfig::Postgres(_)) => {
+            error.code().is_some_and(|code| matches!(code.get(..2), Some("08" | "53" | "57")))
+        }
+        (sqlx::Error::Database(error), StateConfig::Sqlite(_)) => {
+            error.message().contains("locked")
+        }
+        (error, _) => matches!(error, sqlx::Error::Io(_) | sqlx::Error::Protocol(_)),
+    };
+    let retry = if passes { Retry::Passing } else { Retry::Permanent };
+    Error { retry, ..cannot_open(config, cause(error)) }
 }
 
 fn cause(error: &sqlx::Error) -> String {

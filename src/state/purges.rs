@@ -33,13 +33,21 @@ pub struct Applied {
     pub notice: Notice,
 }
 
-/// A request to run, pause, resume or cancel a job.
+/// A request to run, pause, resume or cancel a job, or to pause or resume a source.
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Control {
     pub action: String,
-    pub job: String,
+    #[serde(flatten)]
+    pub target: Target,
     #[serde(flatten)]
     pub actor: Actor,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    Job(String),
+    Source(String),
 }
 
 impl State {

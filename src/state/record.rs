@@ -3,18 +3,19 @@
 use sqlx::any::AnyRow;
 use sqlx::{AnyConnection, Row, query, query_scalar};
 
-use super::{State, decode};
-use crate::model::{History, Result, Time};
+use super::{State, decode, pauses};
+use crate::model::{History, Loss, Pause, Result, Time};
 
 pub(super) const COLUMNS: &str =
-    "name, epoch, lease_until, {now}, paused_until, owes_event, version, reread, reloaded, history";
+    "name, epoch, lease_until, {now}, paused_until, owes_event, version, reread,
+    reloaded, history, lost_epoch, loss";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct JobRecord {
     /// That of the job's latest lease, or 0.
     pub epoch: i64,
     pub tenure: Tenure,
-    /// It may lie in the past.
+
     pub pause: Option<Pause>,
     pub owes_event: bool,
     /// That of the last event about the job's keys.
@@ -22,12 +23,17 @@ pub struct JobRecord {
     /// The purges up to these versions need no more reading, by keys and by a full run.
     pub reread: i64,
     pub reloaded: i64,
+    /// The last loss, and the last epoch whose writes it may have taken.
+    pub lost: Option<(i64, Loss)>,
     pub history: History,
 }
 
 impl JobRecord {
-    pub fn is_paused(&self, now: Time) -> bool {
-        self.pause.is_some_and(|pause| pause > Pause::Until(now))
+    /// The loss that the job's keys are yet to be put back after. Keys that would have expired by
+    /// `now` anyway are no loss.
+    pub fn loss(&self, now: Time) -> Option<Loss> {
+        let ((epoch, loss), filled) = self.lost.zip(self.history.filled)?;
+        (epoch >= filled.epoch && filled.lives_at(now)).then_some(loss)
     }
 }
 
@@ -38,12 +44,6 @@ pub enum Tenure {
     Held,
     /// The lease ran out: its holder died.
     Abandoned,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pause {
-    Until(Time),
-    UntilResumed,
 }
 
 impl State {
@@ -70,21 +70,6 @@ impl State {
         rows.iter().map(record).collect()
     }
 
-    /// Pauses the job, or with `None` resumes it.
-    pub async fn pause(&self, job: &str, pause: Option<Pause>) -> Result<()> {
-        let until = match pause {
-            None => 0,
-            Some(Pause::Until(time)) => time.timestamp_millis(),
-            Some(Pause::UntilResumed) => i64::MAX,
-        };
-        let mut write = self.write().await?;
-        self.ensure_job(&mut write, job).await?;
-        let pause = self
-            .sql("update preheat_jobs set paused_until = $2, changed_at = {now} where name = $1");
-        query(pause).bind(job).bind(until).execute(&mut *write).await?;
-        write.commit().await
-    }
-
     /// Removes every trace of a job, unless a process that still has it is running it.
     pub async fn forget_job(&self, job: &str) -> Result<()> {
         let mut write = self.write().await?;
@@ -93,6 +78,7 @@ impl State {
             for rest in [
                 "delete from preheat_ledger where job = $1",
                 "delete from preheat_runs where job = $1",
+                "delete from preheat_samples where job = $1",
             ] {
                 query(rest).bind(job).execute(&mut *write).await?;
             }
@@ -118,14 +104,12 @@ pub(super) fn record(row: &AnyRow) -> Result<(String, JobRecord)> {
         until if until < number(3)? => Tenure::Abandoned,
         _ => Tenure::Held,
     };
-    let pause = match number(4)? {
-        0 => None,
-        until => Some(Time::from_timestamp_millis(until).map_or(Pause::UntilResumed, Pause::Until)),
-    };
+    let loss = if number(11)? == Loss::Evicted as i64 { Loss::Evicted } else { Loss::Wiped };
     let record = JobRecord {
         epoch: number(1)?,
         tenure,
-        pause,
+        pause: pauses::from_millis(number(4)?),
+        lost: Some((number(10)?, loss)).filter(|(epoch, _)| *epoch > 0),
         owes_event: number(5)? != 0,
         version: Some(number(6)?).filter(|version| *version > 0),
         reread: number(7)?,

@@ -17,15 +17,18 @@ impl State {
         reports.iter().map(|report| decode(report)).collect()
     }
 
-    /// The last two runs of each job, oldest first. At most the later one is still running.
-    pub async fn latest_runs(&self) -> Result<Vec<Report>> {
-        let select = query_scalar(
+    /// The last two runs of each job, or of `only` one, oldest first. At most the later one is still
+    /// running.
+    pub async fn latest_runs(&self, only: Option<&str>) -> Result<Vec<Report>> {
+        let select = self.sql(&format!(
             "select run.report from preheat_jobs job, preheat_runs run
-             where run.job = job.name and run.epoch in
+             where job.name {} $1 and run.job = job.name and run.epoch in
                  (select epoch from preheat_runs where job = job.name order by epoch desc limit 2)
              order by run.epoch",
-        );
-        let reports: Vec<String> = select.fetch_all(&self.pool).await?;
+            if only.is_some() { "=" } else { "<>" }
+        ));
+        let reports: Vec<String> =
+            query_scalar(select).bind(only.unwrap_or_default()).fetch_all(&self.pool).await?;
         reports.iter().map(|report| decode(report)).collect()
     }
 }

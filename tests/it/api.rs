@@ -59,7 +59,7 @@ fn every_route_refuses_a_missing_or_wrong_token_and_the_reader_changes_nothing()
             guarded += 1;
         }
     }
-    assert_eq!((guarded, redis.keys().len()), (12, 5));
+    assert_eq!((guarded, redis.keys().len()), (15, 5));
     assert_eq!((api.get("/v1/controls"), api.get("/v1/purges")), (json!([]), json!([])));
     let schemas = document.to_string();
     for name in
@@ -173,7 +173,7 @@ fn jobs_are_shown_run_and_cancelled_and_each_control_is_recorded() {
     let job = api.get("/v1/jobs/items");
     assert_eq!((&job["state"], counts(&job["last_run"])), (&"idle".into(), [5, 0, 0, 0]));
     assert_eq!(project.run(&["status", "--json", "--check"]).expect(0).reports(), [job]);
-    project.run(&["status"]).expect(0).says("NEXT RUN").says("in 59m");
+    project.run(&["status"]).expect(0).says("NEXT RUN").says(" in ");
     project.run(&["status", "itmes"]).expect(2).says("did you mean `items`?");
     project.run(&["cancel", "items"]).expect(1).says("not running");
 
@@ -246,7 +246,7 @@ fn a_pause_survives_a_restart_and_can_end_by_itself() {
         ),
         (0, &"paused".into())
     );
-    project.run(&["resume", "--source", "db"]).expect(0);
+    project.run(&["resume", "items", "--source", "db"]).expect(0);
     daemon.report("items", |_| true);
 
     let paused = project

@@ -18,7 +18,7 @@ pub fn started(report: &Value) -> DateTime<Utc> {
 }
 
 /// A job of one key, named as the job is.
-fn small(name: &str, more: &str) -> String {
+pub fn small(name: &str, more: &str) -> String {
     format!("[jobs.{name}]\nquery = 'select 1 as id'\nkey = '{name}'\n{more}\n")
 }
 

@@ -102,8 +102,14 @@ fn history_is_bounded_and_versions_rise(place_state: fn(&Project)) {
             let notice = Some(Notice { job: Some("job".into()), ..Notice::everything() });
             let (progress, history) =
                 (Progress { notice, ..Progress::default() }, &History::default());
-            let release =
-                Release { progress, history, owes_event: false, report: Some(&mut report) };
+            let release = Release {
+                progress,
+                history,
+                owes_event: false,
+                report: Some(&mut report),
+                sample: None,
+                stamp: None,
+            };
             let clock_set_back = start - chrono::TimeDelta::hours(run);
             state.release(&lease, release, clock_set_back).await.unwrap();
             assert!(is_refused(run).await, "that run has been done");

@@ -34,7 +34,8 @@ pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
     let config = folder.path().join("preheat.toml");
     let engine = Context { config: Some(config.clone()), output }.engine()?;
     let mut unannounced = engine.catalog().jobs.len();
-    let daemon = daemon::run(engine, &mut signals, |report| {
+    let mut no_reloads = Signals::default();
+    let daemon = daemon::run(engine, &mut signals, &mut no_reloads, |report| {
         if report.status != Status::Ok || report.counts.changed() > 0 {
             output.report(report);
         }

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 
 use super::replace::{Patience, Replaced};
 use super::strike::Tally;
-use super::{Purger, Receipt, lock};
+use super::{Purger, Receipt};
 use crate::cache::Stroke;
 use crate::model::{Error, Notice, Purge, Reach, Reason, Result, Scope, Selector};
 use crate::state::{Applied, Logged};
@@ -119,7 +119,7 @@ impl Purger {
     }
 
     fn notice(&self, purge: &Purge, tally: &Tally) -> Notice {
-        let mut changed = lock(&tally.changed);
+        let mut changed = tally.changed.lock();
         let scope = match &purge.selector {
             Selector::Keys(keys) => Scope::Keys(keys.clone()),
             Selector::Prefix(prefix) => Scope::Prefix(prefix.clone()),

@@ -4,66 +4,24 @@
 //! answers. A primary that restarts or fails over may come back with older data, and with it an
 //! older mark. Every purge above that mark is then made again, as a new purge.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::convert::Infallible;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
 use chrono::Utc;
-use futures_util::future::{join, join_all};
 
 use super::replace::Patience;
-use super::{BATCH, Purger, is_batchable, lock};
-use crate::cache::NodeId;
-use crate::engine::Tail;
+use super::{BATCH, Purger, is_batchable};
+use crate::engine::watch::PERIOD;
+use crate::engine::{Standing, Tail};
 use crate::model::{Actor, Error, Mode, Purge, Reach, Result, Role, Selector};
 use crate::state::Logged;
 
-const PERIOD: Duration = Duration::from_millis(250);
-/// How long a cache that is away may hold up a start or a stop.
-const SETTLE: Duration = Duration::from_secs(2);
-
-/// What the keeper of one cache has learned.
-#[derive(Clone, Default)]
-pub(super) struct Watch {
-    answers: Option<bool>,
-    /// The mark that it left on each primary.
-    marks: HashMap<NodeId, i64>,
-}
-
 impl Purger {
-    pub async fn keep(&self) -> Infallible {
-        // A long scan for a pending purge must not hide a restart.
-        let caches = self.engine.catalog.caches.keys();
-        join_all(Vec::from_iter(
-            caches.map(|cache| join(self.watch_marks(cache), self.watch_pending(cache))),
-        ))
-        .await;
-        std::future::pending().await
-    }
-
-    /// Looks at the marks once. Before the first purge, that keeps new purges from passing for
-    /// lost ones; after the last, it leaves the next daemon nothing to make again.
-    pub async fn settle_marks(&self) {
-        let hopeful =
-            self.engine.catalog.caches.keys().filter(|cache| self.answers(cache) != Some(false));
-        let looks = join_all(hopeful.map(|cache| self.check_marks(cache)).collect::<Vec<_>>());
-        _ = tokio::time::timeout(SETTLE, looks).await;
-    }
-
-    /// Whether every cache answered when it was last looked at.
-    pub fn caches_answer(&self) -> bool {
-        self.engine.caches.keys().all(|cache| self.answers(cache) == Some(true))
-    }
-
-    fn answers(&self, cache: &str) -> Option<bool> {
-        lock(&self.watches).get(cache)?.answers
-    }
-
-    async fn watch_pending(&self, cache: &str) {
+    /// Applies the purges that are pending for `cache`, whenever it answers.
+    pub(in crate::engine) async fn keep(&self, cache: &str) {
         // A purge that is newer than the last look is likely still in the hands of whoever logged it.
         let (mut last_look, mut was_fine) = (None, true);
         loop {
-            if self.answers(cache) == Some(true) {
+            if self.engine.standing(cache) == Standing::Fine {
                 let looking = async {
                     let latest = self.state.position().await?.latest;
                     self.apply_pending(cache, last_look.replace(latest).unwrap_or(latest)).await
@@ -79,27 +37,11 @@ impl Purger {
         }
     }
 
-    async fn watch_marks(&self, cache: &str) {
-        loop {
-            let outcome = self.check_marks(cache).await;
-            let answered = lock(&self.watches)
-                .entry(cache.to_owned())
-                .or_default()
-                .answers
-                .replace(outcome.is_ok());
-            match (answered, outcome) {
-                (Some(true) | None, Err(error)) => tracing::warn!(%error, "purges will wait"),
-                (Some(false), Ok(())) => tracing::info!(cache, "the cache answers again"),
-                _ => {}
-            }
-            tokio::time::sleep(PERIOD).await;
-        }
-    }
-
-    async fn check_marks(&self, name: &str) -> Result<()> {
+    /// Makes the purges again that the cache has gone back behind.
+    pub(in crate::engine) async fn check_marks(&self, name: &str) -> Result<()> {
         let (cache, applied) = (&self.engine.caches[name], self.state.applied_up_to(name).await?);
         let marks = cache.marks().await?;
-        let left = lock(&self.watches).get(name).cloned().unwrap_or_default().marks;
+        let left = self.engine.watched(name).marks;
         // Over a connection that has lasted, data can only have gone back if the mark has.
         let doubtful = marks
             .iter()
@@ -108,7 +50,7 @@ impl Purger {
             self.make_again(name, lowest).await?;
         }
         cache.move_marks(&marks, applied).await?;
-        lock(&self.watches).entry(name.to_owned()).or_default().marks =
+        self.engine.watches[name].lock().marks =
             marks.iter().map(|mark| (mark.node, applied)).collect();
         Ok(())
     }
@@ -122,7 +64,7 @@ impl Purger {
             // A cache that has left the configuration has no keeper of its own.
             let is_mine = |name: &String| name == cache || !self.engine.caches.contains_key(name);
             page.retain(|logged| {
-                logged.pending.iter().any(is_mine) && !lock(&self.in_hand).contains(&logged.version)
+                logged.pending.iter().any(is_mine) && !self.in_hand.lock().contains(&logged.version)
             });
             let together = |a: &Logged, b: &Logged| {
                 [a, b].iter().all(|one| is_batchable(one.purge.mode, &one.purge.selector))
@@ -144,7 +86,7 @@ impl Purger {
         let mut coming = BTreeSet::new();
         for logged in Tail::after(mark, Vec::new()).advance(&self.state).await?.logged {
             if logged.pending.iter().any(|name| name == cache)
-                && !lock(&self.in_hand).contains(&logged.version)
+                && !self.in_hand.lock().contains(&logged.version)
             {
                 coming.insert(logged.purge.selector.clone());
                 continue;

@@ -10,10 +10,11 @@ mod replace;
 mod resolve;
 mod strike;
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use chrono::Utc;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use utoipa::ToSchema;
@@ -64,16 +65,27 @@ pub struct Purger {
     queue: mpsc::Sender<Waiting>,
     scans: Semaphore,
     /// The versions of the purges that this process is applying now.
-    in_hand: Mutex<HashSet<i64>>,
-    watches: Mutex<HashMap<String, keeper::Watch>>,
+    in_hand: Arc<Mutex<HashSet<i64>>>,
 }
 
 impl Purger {
     pub fn start(engine: Arc<Engine>, state: State) -> Arc<Self> {
+        Self::with(engine, state, Arc::default())
+    }
+
+    /// The purger for a reload. It leaves the purges under way to this one.
+    pub fn successor(&self, engine: Arc<Engine>) -> Arc<Self> {
+        Self::with(engine, self.state.clone(), self.in_hand.clone())
+    }
+
+    pub(super) fn state(&self) -> &State {
+        &self.state
+    }
+
+    fn with(engine: Arc<Engine>, state: State, in_hand: Arc<Mutex<HashSet<i64>>>) -> Arc<Self> {
         let (queue, mut waiting) = mpsc::channel::<Waiting>(QUEUE);
-        let (in_hand, watches) = Default::default();
-        let purger =
-            Arc::new(Self { engine, state, queue, scans: Semaphore::new(SCANS), in_hand, watches });
+
+        let purger = Arc::new(Self { engine, state, queue, scans: Semaphore::new(SCANS), in_hand });
         let weak = Arc::downgrade(&purger);
         tokio::spawn(async move {
             let mut batch = Vec::new();
@@ -130,14 +142,14 @@ struct InHand<'a>(&'a Mutex<HashSet<i64>>, &'a [Logged]);
 
 impl<'a> InHand<'a> {
     fn take(versions: &'a Mutex<HashSet<i64>>, purges: &'a [Logged]) -> Self {
-        lock(versions).extend(purges.iter().map(|logged| logged.version));
+        versions.lock().extend(purges.iter().map(|logged| logged.version));
         Self(versions, purges)
     }
 }
 
 impl Drop for InHand<'_> {
     fn drop(&mut self) {
-        let mut versions = lock(self.0);
+        let mut versions = self.0.lock();
         self.1.iter().for_each(|logged| _ = versions.remove(&logged.version));
     }
 }
@@ -145,8 +157,4 @@ impl Drop for InHand<'_> {
 /// Whether a purge can share a batch with others.
 fn is_batchable(mode: Mode, selector: &Selector) -> bool {
     mode == Mode::Delete && matches!(selector, Selector::Keys(_))
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

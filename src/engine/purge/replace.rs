@@ -89,14 +89,15 @@ impl Purger {
         let mut changes = self.state.changes(Duration::from_millis(2));
         loop {
             let record = self.state.record(&job.name).await?;
-            let history = &record.history;
+            let (history, pause) =
+                (&record.history, record.pause.max(self.engine.source(job).pause()));
             match &reach {
                 _ if history.settled.is_none() => return Ok(Outcome::Failed),
                 Reach::Keys(keys) if record.reread >= logged.version => {
                     let mut index = Index::new();
                     let keys = keys.iter().map(String::as_bytes);
-                    keys.filter(|key| !self.engine.catalog.is_anothers(job, key))
-                        .for_each(|key| _ = index.insert(key));
+                    let is_anothers = self.engine.catalog.is_anothers(job);
+                    keys.filter(|key| !is_anothers(key)).for_each(|key| _ = index.insert(key));
                     return Ok(Outcome::Replaced(index));
                 }
                 Reach::Most if record.reloaded >= logged.version => {
@@ -108,7 +109,9 @@ impl Purger {
                 {
                     return Ok(Outcome::Failed);
                 }
-                _ if record.is_paused(Utc::now()) => return Ok(Outcome::Failed),
+                _ if pause.is_some_and(|pause| pause.holds_at(Utc::now())) => {
+                    return Ok(Outcome::Failed);
+                }
                 _ if patience == Patience::None || Instant::now() > deadline => {
                     return Ok(Outcome::TooSlow);
                 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Order, Purger};
 use crate::engine::ledger::Log;
-use crate::model::{Place, Purge, Reach, Result, Selector, Template, tagging};
+use crate::model::{Place, Purge, Reach, Result, Selector, tagging};
 use crate::state::Book;
 
 impl Purger {
@@ -31,16 +31,13 @@ impl Purger {
             return Ok(purge);
         }
         let _scan = self.scans.acquire().await;
-        let overlaps = |key: &Template, prefix: &str| {
-            key.prefix().starts_with(prefix) || prefix.starts_with(key.prefix())
-        };
         for job in &self.engine.catalog.jobs {
             let reach = match (&purge.selector, &purge.template) {
                 (Selector::Job(name), _) if *name == job.name => Some(Reach::Most),
-                (Selector::Job(_), Some(template)) if overlaps(&job.key, template.prefix()) => {
+                (Selector::Job(_), Some(template)) if job.key.overlaps(template.prefix()) => {
                     self.reach(&job.name, Book::Keys, &|key| template.could_make(key)).await?
                 }
-                (Selector::Prefix(prefix), _) if overlaps(&job.key, prefix) => {
+                (Selector::Prefix(prefix), _) if job.key.overlaps(prefix) => {
                     self.reach(&job.name, Book::Keys, &|key| key.starts_with(prefix.as_bytes()))
                         .await?
                 }

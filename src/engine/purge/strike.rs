@@ -1,14 +1,14 @@
 //! Finding a purge's keys in one cache, to delete them or, in a dry run, to count them.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::TryStreamExt;
+use parking_lot::Mutex;
 
 use super::replace::Replaced;
 use super::resolve::{has_any_of, key_of};
-use super::{Order, Purger, Receipt, lock};
+use super::{Order, Purger, Receipt};
 use crate::cache::{Cache, Stroke};
 use crate::engine::index::Index;
 use crate::model::{Changed, Purge, Reach, Result, Selector};
@@ -39,8 +39,8 @@ impl Tally {
     }
 
     fn note(&self, key: &[u8]) {
-        lock(&self.changed).note(key);
-        let mut sample = lock(&self.sample);
+        self.changed.lock().note(key);
+        let mut sample = self.sample.lock();
         if sample.len() < SAMPLE {
             sample.push(String::from_utf8_lossy(key).into());
         }
@@ -79,7 +79,7 @@ impl Purger {
         for cache in self.engine.catalog.caches.keys() {
             self.strike(Stroke::Count, &purge, cache, &Replaced::default(), &tally).await?;
         }
-        let (named, mut sample) = (lock(&tally.sample).clone(), BTreeSet::new());
+        let (named, mut sample) = (tally.sample.lock().clone(), BTreeSet::new());
         for cache in self.engine.caches.values() {
             let there = cache.exist(&Vec::from_iter(named.iter().map(String::as_bytes))).await?;
             sample.extend(

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 pub use feed::Feed;
 
-use super::Engine;
+use super::{Engine, Standing};
 use crate::http::Webhook;
 use crate::model::{Entries, Result};
 use crate::state::{State, Stored};
@@ -33,7 +33,7 @@ struct Receiver {
     name: String,
     target: Target,
     /// The version of the last event that it has had, and what the state database knows of that.
-    delivered: AtomicI64,
+    delivered: Arc<AtomicI64>,
     saved: AtomicI64,
 }
 
@@ -54,6 +54,17 @@ impl Relay {
         relay.save().await.map(|()| relay)
     }
 
+    /// The relay for a reload. Each receiver that stays goes on from where this one leaves off.
+    pub async fn successor(&self, engine: Arc<Engine>) -> Result<Self> {
+        let mut relay = Self::to_all(engine, self.state.clone()).await?;
+        for receiver in &mut relay.receivers {
+            if let Some(old) = self.receivers.iter().find(|old| old.name == receiver.name) {
+                receiver.delivered = old.delivered.clone();
+            }
+        }
+        Ok(relay)
+    }
+
     /// For a command, which announces what it did without a daemon. A stream takes each version
     /// only once, so it does no harm if a daemon is delivering too.
     pub async fn to_caches(engine: Arc<Engine>, state: State, caches: Vec<String>) -> Result<Self> {
@@ -66,7 +77,8 @@ impl Relay {
 
     async fn add(&mut self, name: String, target: Target, if_new: i64) -> Result<()> {
         let saved = self.state.delivered(&name).await?;
-        let (delivered, saved) = (saved.unwrap_or(if_new).into(), saved.unwrap_or(-1).into());
+        let (delivered, saved) =
+            (Arc::new(saved.unwrap_or(if_new).into()), saved.unwrap_or(-1).into());
         self.receivers.push(Receiver { name, target, delivered, saved });
         Ok(())
     }
@@ -142,6 +154,10 @@ impl Relay {
                 .await
                 .map(|()| first.version)?,
             Target::Cache(cache) => {
+                // Another installation's versions in one stream would hide its events, or ours.
+                if self.engine.standing(cache) != Standing::Fine {
+                    self.engine.caches[cache].claim(self.state.id()).await?;
+                }
                 let mut bytes = 0;
                 let fit = events.iter().take(Entries::MAX_KEYS).take_while(|event| {
                     bytes += event.json.len();

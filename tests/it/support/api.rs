@@ -48,6 +48,10 @@ impl Api {
         expect(status, self.request(Method::POST, path).send().unwrap())
     }
 
+    pub fn metrics(&self) -> String {
+        self.bare(Method::GET, "/metrics").send().unwrap().text().unwrap()
+    }
+
     /// A purge that must be answered 200.
     #[track_caller]
     pub fn purge(&self, body: Value) -> Value {

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod database;
+pub mod forward;
 pub mod process;
 pub mod project;
 pub mod redis;

@@ -114,8 +114,21 @@ impl Running {
         Self { child, logs }
     }
 
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn signal(&self, name: &str) {
-        signal(self.child.id(), name);
+        signal(self.id(), name);
+    }
+
+    /// Has a daemon read its configuration again, and waits until it has taken or refused it.
+    pub fn reload(&self) -> Outcome {
+        let reloads = || self.so_far().stderr.matches("reloaded").count();
+        let before = reloads();
+        self.signal("HUP");
+        wait_for("the reload", || reloads() > before);
+        self.so_far()
     }
 
     /// The whole lines that it has printed.

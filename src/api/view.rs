@@ -1,0 +1,208 @@
+//! A job as operators see it: its record, its runs and its prospects in one.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+
+use chrono::{TimeDelta, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Api;
+
+use crate::model::{Job, Report, Result, Status, Time};
+use crate::scheduler::{Insight, NextPeak, is_stale, next_due};
+use crate::state::{JobRecord, Tenure};
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct JobView {
+    pub name: String,
+    pub state: JobState,
+    /// Whether there are no `concerns`.
+    pub healthy: bool,
+    pub concerns: Vec<Concern>,
+    /// Purges that its cache has lacked for over five seconds.
+    pub pending_purges: usize,
+    /// The last run that has ended.
+    pub last_run: Option<Report>,
+    /// The run under way, with its counts so far.
+    pub current_run: Option<Report>,
+    /// When the last run that wrote all of its keys began.
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub last_success: Option<Time>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub next_run: Option<Time>,
+    pub next_peak: Option<NextPeak>,
+    #[schema(value_type = Option<String>, format = DateTime)]
+    pub paused_until: Option<Time>,
+    /// That of the last event about its keys.
+    pub version: Option<i64>,
+    /// Its key template.
+    pub key: Option<String>,
+    pub source: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum JobState {
+    Idle,
+    Running,
+    Paused,
+    /// A mass removal waits.
+    Held,
+    /// Its last run failed or was interrupted.
+    Failing,
+    /// It is no longer in the configuration, and its keys have not been purged.
+    Orphaned,
+}
+
+/// A reason why a job is not healthy. Unlike its state, each lasts through a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Concern {
+    Orphaned,
+    Paused,
+    Held,
+    Failing,
+    /// Its last run was.
+    Cancelled,
+    /// A refresh is well overdue, or its keys have expired.
+    Stale,
+    /// The cache has lost keys of it, and they are not back yet.
+    CacheLost,
+    /// Its cache does not answer, or is another installation's.
+    CacheDown,
+    /// Its source's circuit breaker is open.
+    SourceDown,
+    PeakAtRisk,
+    PendingPurges,
+}
+
+impl fmt::Display for JobState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for Concern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl Api {
+    /// The defined jobs in their order, and then the orphaned ones; or `only` that one.
+    pub(super) async fn job_views(&self, only: Option<&str>) -> Result<Vec<JobView>> {
+        let mut records = match only {
+            Some(name) => BTreeMap::from([(name.to_owned(), self.state.record(name).await?)]),
+            None => self.state.records().await?.into_iter().collect(),
+        };
+        let (insights, mut runs) =
+            (self.scheduler.inspect(only).await?, HashMap::<_, Vec<_>>::new());
+        for run in self.state.latest_runs(only).await? {
+            runs.entry(run.job.clone()).or_default().push(run);
+        }
+        let (mut views, mut late) = (Vec::new(), HashMap::<String, usize>::new());
+        let overdue = (Utc::now() - TimeDelta::seconds(5)).timestamp_micros();
+        for (_, caches) in
+            self.state.pending().await?.into_iter().filter(|(version, _)| *version < overdue)
+        {
+            caches.into_iter().for_each(|cache| *late.entry(cache).or_default() += 1);
+        }
+        let jobs = self.engine.catalog().jobs.iter();
+        for job in jobs.filter(|job| only.is_none_or(|name| name == job.name)) {
+            // During a reload the scheduler may be a moment ahead.
+            let Some(insight) = insights.get(&job.name) else { continue };
+            let record = records.remove(&job.name).unwrap_or_default();
+            let mut view = recorded(&job.name, &record, runs.remove(&job.name).unwrap_or_default());
+            view.pending_purges = late.get(&job.cache).copied().unwrap_or(0);
+            views.push(self.defined(view, job, record, insight));
+        }
+        for (name, record) in records.into_iter().filter(|(_, record)| record.epoch > 0) {
+            let view = recorded(&name, &record, runs.remove(&name).unwrap_or_default());
+            views.push(JobView {
+                state: JobState::Orphaned,
+                concerns: vec![Concern::Orphaned],
+                ..view
+            });
+        }
+        Ok(views)
+    }
+
+    /// Adds to `view` what the job's definition and the scheduler say.
+    fn defined(
+        &self,
+        mut view: JobView,
+        job: &Job,
+        mut record: JobRecord,
+        insight: &Insight,
+    ) -> JobView {
+        let (now, outlook) = (Utc::now(), &insight.outlook);
+        match &mut view.current_run {
+            Some(run) => run.counts = insight.counts.unwrap_or(run.counts),
+            // Purged keys are being read, which takes a moment.
+            None if record.tenure == Tenure::Held => record.tenure = Tenure::Free,
+            None => {}
+        }
+        let is_paused = outlook.is_paused(&record, now);
+        let cache_down = self.engine.standing(&job.cache).is_down();
+        let source_down = self.engine.source(job).breaker().open.is_some();
+        let running = view.current_run.as_ref().map(|run| run.started_at);
+        let next_peak =
+            NextPeak::of(job, &record, outlook, running, cache_down || source_down, now);
+        let concerns = [
+            (Concern::Paused, is_paused),
+            (Concern::Stale, is_stale(job, &record, now)),
+            (Concern::CacheLost, record.loss(now).is_some()),
+            (Concern::CacheDown, cache_down),
+            (Concern::SourceDown, source_down),
+            (Concern::PeakAtRisk, next_peak.is_some_and(|peak| peak.risk.is_some())),
+            (Concern::PendingPurges, view.pending_purges > 0),
+        ];
+        view.concerns
+            .extend(concerns.into_iter().filter_map(|(concern, is_so)| is_so.then_some(concern)));
+        JobView {
+            state: if is_paused && running.is_none() { JobState::Paused } else { view.state },
+            healthy: view.concerns.is_empty(),
+            next_run: next_due(job, &record, outlook, now).map(|due| due.at.max(now)),
+            next_peak,
+            paused_until: outlook
+                .pause(&record)
+                .and_then(|pause| pause.end())
+                .filter(|end| *end > now),
+            key: Some(job.key.to_string()),
+            source: Some(job.source.clone()),
+            ..view
+        }
+    }
+}
+
+/// What the state database alone says of a job, whose last two `runs` these are.
+fn recorded(name: &str, record: &JobRecord, mut runs: Vec<Report>) -> JobView {
+    let unended = runs.pop_if(|run| run.status == Status::Running);
+    let has_died = unended.is_some() && record.tenure == Tenure::Abandoned;
+    let (current_run, last_run) = (unended.filter(|_| !has_died), runs.pop());
+    let status =
+        if has_died { Some(Status::Interrupted) } else { last_run.as_ref().map(|run| run.status) };
+    let (state, concern) = match status {
+        Some(Status::Held) => (JobState::Held, Some(Concern::Held)),
+        Some(Status::Failed | Status::Interrupted) => (JobState::Failing, Some(Concern::Failing)),
+        Some(Status::Cancelled) => (JobState::Idle, Some(Concern::Cancelled)),
+        Some(Status::Ok | Status::Running) | None => (JobState::Idle, None),
+    };
+    JobView {
+        name: name.to_owned(),
+        state: if current_run.is_some() { JobState::Running } else { state },
+        healthy: false,
+        concerns: Vec::from_iter(concern),
+        pending_purges: 0,
+        last_run,
+        current_run,
+        last_success: record.history.filled.map(|filled| filled.started),
+        next_run: None,
+        next_peak: None,
+        paused_until: None,
+        version: record.version,
+        key: record.history.place.as_ref().map(|place| place.key.to_string()),
+        source: None,
+    }
+}

@@ -1,0 +1,132 @@
+//! The daemon's watch on each cache: does it answer, is it ours, and has it lost anything?
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::Duration;
+
+use chrono::Utc;
+use futures_util::future::{join, join_all};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Engine, Purger};
+use crate::cache::{Claimed, Heartbeat, NodeId};
+use crate::model::{Result, Time};
+use crate::state::State;
+
+pub(super) const PERIOD: Duration = Duration::from_millis(250);
+/// How long a cache that is away may hold up a start or a stop.
+const SETTLE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    /// No daemon has looked.
+    #[default]
+    Unknown,
+    Away,
+    /// It is another installation's.
+    Taken,
+    /// It has lost data, and purges are being made again. Runs wait for that.
+    Mending,
+    Fine,
+}
+
+impl Standing {
+    pub fn is_up(self) -> bool {
+        matches!(self, Self::Mending | Self::Fine)
+    }
+
+    pub fn is_down(self) -> bool {
+        matches!(self, Self::Away | Self::Taken)
+    }
+}
+
+/// What has been learned of one cache.
+#[derive(Clone, Debug, Default)]
+pub struct Watch {
+    pub standing: Standing,
+    /// When it last came back.
+    pub recovered: Option<Time>,
+    /// How often it was found wiped.
+    pub losses: u64,
+    /// The mark of applied purges that was left on each primary.
+    pub(super) marks: HashMap<NodeId, i64>,
+}
+
+impl Engine {
+    /// Watches every cache, and sees to the purges that are pending there.
+    pub async fn watch(&self, purger: &Purger) -> Infallible {
+        let watch = async |cache: &str| {
+            let mut next_beat = Instant::now();
+            loop {
+                let beats = next_beat <= Instant::now();
+                if beats {
+                    next_beat = Instant::now() + Heartbeat::PERIOD;
+                }
+                self.look(purger, cache, if beats { Heartbeat::Beat } else { Heartbeat::Keep })
+                    .await;
+                sleep(PERIOD).await;
+            }
+        };
+        // A long scan for a pending purge must not hide a restart.
+        let caches = self.catalog.caches.keys();
+        join_all(Vec::from_iter(caches.map(|cache| join(watch(cache), purger.keep(cache))))).await;
+        std::future::pending().await
+    }
+
+    /// Looks at each cache once. Before the first purge, that keeps new purges from passing for
+    /// lost ones; after the last, it leaves the next daemon nothing to make again or to wait for.
+    pub async fn settle(&self, purger: &Purger, heartbeat: Heartbeat) {
+        let hopeful = self.catalog.caches.keys().filter(|cache| !self.standing(cache).is_down());
+        let looks = Vec::from_iter(hopeful.map(|cache| self.look(purger, cache, heartbeat)));
+        _ = timeout(SETTLE, join_all(looks)).await;
+    }
+
+    async fn look(&self, purger: &Purger, cache: &str, heartbeat: Heartbeat) {
+        let (before, outcome) = (self.standing(cache), self.mend(purger, cache, heartbeat).await);
+        let (standing, error) = match outcome {
+            Ok(Claimed::Ours(_)) => (Standing::Fine, None),
+            Ok(Claimed::Taken(error)) => (Standing::Taken, Some(error)),
+            Err(error) => (Standing::Away, Some(error)),
+        };
+        let mut watch = self.watches[cache].lock();
+        watch.standing = standing;
+        match error {
+            Some(error) if standing != before => {
+                tracing::warn!(cache, %error, help = error.help, "its runs and purges will wait");
+            }
+            None if before.is_down() => {
+                watch.recovered = Some(Utc::now());
+                tracing::info!(cache, "the cache answers again");
+            }
+            _ => {}
+        }
+    }
+
+    async fn mend(&self, purger: &Purger, cache: &str, heartbeat: Heartbeat) -> Result<Claimed> {
+        let (state, address) =
+            (purger.state(), self.catalog.caches[cache].server.address.identity());
+        // A stamp is in the cache before it is on record, so the record is read first.
+        let floor = state.last_stamp(&address).await?;
+        let claimed = self.caches[cache].claim_soon(state.id(), heartbeat).await?;
+        let Claimed::Ours(stamp) = claimed else { return Ok(claimed) };
+        if stamp < floor {
+            self.watches[cache].lock().standing = Standing::Mending;
+            self.note_wipe(state, cache, stamp).await?;
+        }
+        purger.check_marks(cache).await.map(|()| claimed)
+    }
+
+    /// Notes that `cache` has gone back to `stamp`.
+    pub(super) async fn note_wipe(&self, state: &State, cache: &str, stamp: i64) -> Result<()> {
+        let address = self.catalog.caches[cache].server.address.identity();
+        let jobs = state.note_wipe(&address, stamp).await?;
+        if jobs > 0 {
+            let mut watch = self.watches[cache].lock();
+            watch.losses += 1;
+            // None of its marks is to be trusted now.
+            watch.marks.clear();
+            tracing::warn!(cache, jobs, "the cache has lost what jobs had written");
+        }
+        Ok(())
+    }
+}

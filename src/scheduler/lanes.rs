@@ -1,0 +1,40 @@
+//! How many runs may be under way, so that a slow source keeps no other waiting.
+
+use std::collections::HashMap;
+
+use crate::config::Catalog;
+use crate::model::Job;
+
+pub struct Lanes<'a> {
+    catalog: &'a Catalog,
+    /// How many runs each source has, if it has any.
+    busy: HashMap<String, usize>,
+    running: usize,
+}
+
+impl<'a> Lanes<'a> {
+    pub fn new<'j>(catalog: &'a Catalog, running: impl Iterator<Item = &'j Job>) -> Self {
+        let mut lanes = Self { catalog, busy: HashMap::new(), running: 0 };
+        running.for_each(|job| lanes.count(job));
+        lanes
+    }
+
+    /// Counts `job` as running, if there is room for it. No run starts only to wait for a permit,
+    /// and the last lane is kept for a source that has none.
+    pub fn admit(&mut self, job: &Job) -> bool {
+        let busy = self.busy.get(&job.source).copied().unwrap_or(0);
+        let kept = usize::from(busy > 0 && self.busy.len() < self.catalog.sources.len());
+        let permits =
+            self.catalog.sources.get(&job.source).map_or(0, |it| it.limits.max_concurrent);
+        let fits = busy < permits && self.running + kept < self.catalog.max_concurrent_runs;
+        if fits {
+            self.count(job);
+        }
+        fits
+    }
+
+    fn count(&mut self, job: &Job) {
+        *self.busy.entry(job.source.clone()).or_default() += 1;
+        self.running += 1;
+    }
+}
