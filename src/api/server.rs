@@ -82,7 +82,7 @@ impl Server {
                 accepted = self.listener.accept(), if connections.len() < CONNECTIONS => match accepted {
                     Ok(accepted) => accepted,
                     Err(error) => {
-                        tracing::warn!(%error, "cannot accept a connection");
+                        tracing::warn!("cannot accept a connection: {error}");
                         tokio::time::sleep(Duration::from_millis(100)).await;
                         continue;
                     }

@@ -71,6 +71,6 @@ pub(super) async fn announce(engine: &Arc<Engine>, state: &State, caches: Vec<St
     let announcing =
         async { Relay::to_caches(engine.clone(), state.clone(), caches).await?.flush().await };
     if let Err(error) = announcing.await {
-        tracing::warn!(%error, "events are kept for a later run or the daemon to deliver");
+        tracing::warn!("events are kept for a later run or the daemon to deliver: {error}");
     }
 }

@@ -145,7 +145,7 @@ fn start_tasks(api: &Arc<Api>) -> JoinSet<Infallible> {
     tasks.spawn(async move {
         loop {
             if let Err(error) = trimmer.state.trim(Utc::now()).await {
-                tracing::warn!(%error, "cannot forget old purges and events");
+                tracing::warn!("cannot forget old purges and events: {error}");
             }
             tokio::time::sleep(TRIM_EVERY).await;
         }
@@ -154,9 +154,9 @@ fn start_tasks(api: &Arc<Api>) -> JoinSet<Infallible> {
 }
 
 fn log(Problem { level, message, location, help }: &Problem) {
-    let location = location.as_ref().map(tracing::field::display);
+    let place = location.as_ref().map_or_else(String::new, |location| format!("{location}: "));
     match level {
-        Level::Error => tracing::error!(location, help, "{message}"),
-        Level::Warning => tracing::warn!(location, help, "{message}"),
+        Level::Error => tracing::error!(help, "{place}{message}"),
+        Level::Warning => tracing::warn!(help, "{place}{message}"),
     }
 }

@@ -84,7 +84,7 @@ async fn open_state(config: &StateConfig, server: &Server, systemd: &Systemd) ->
         Err(error) if error.retry == Retry::Passing => error,
         outcome => return outcome,
     };
-    tracing::warn!(%error, "waiting for the state database");
+    tracing::warn!("waiting for the state database: {error}");
     systemd.ready();
     let retrying = async {
         loop {

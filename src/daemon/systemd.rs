@@ -62,6 +62,6 @@ fn tell<'a>(states: impl IntoIterator<Item = NotifyState<'a>>) {
     if !states.is_empty()
         && let Err(error) = sd_notify::notify(&states)
     {
-        tracing::debug!(%error, "cannot reach systemd");
+        tracing::debug!("cannot reach systemd: {error}");
     }
 }

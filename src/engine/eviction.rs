@@ -32,7 +32,11 @@ impl Engine {
                     if self.lacks_keys(state, job).await == Ok(Some(epoch))
                         && state.note_eviction(&job.name, epoch).await == Ok(true)
                     {
-                        tracing::warn!(job = job.name, "keys were evicted or deleted; refilling");
+                        tracing::warn!(
+                            job = job.name,
+                            "keys of `{}` were evicted or deleted",
+                            job.name
+                        );
                     }
                 }
                 for job in *jobs {

@@ -103,7 +103,11 @@ impl Session<'_> {
                 *want == Want::Replace && (outcome.is_err() || guard.is_wanted(key))
             });
             if let Err(error) = &outcome {
-                tracing::warn!(job = self.job.name, %error, "cannot read purged keys again");
+                tracing::warn!(
+                    job = self.job.name,
+                    "cannot read purged keys of `{}` again: {error}",
+                    self.job.name
+                );
                 self.incomplete.store(true, Ordering::Relaxed);
             }
             if stale.is_empty() || outcome.is_err() || attempt == ATTEMPTS {

@@ -92,11 +92,11 @@ impl Engine {
         watch.standing = standing;
         match error {
             Some(error) if standing != before => {
-                tracing::warn!(cache, %error, help = error.help, "its runs and purges will wait");
+                tracing::warn!(cache, help = error.help, "runs and purges will wait: {error}");
             }
             None if before.is_down() => {
                 watch.recovered = Some(Utc::now());
-                tracing::info!(cache, "the cache answers again");
+                tracing::info!(cache, "cache `{cache}` answers again");
             }
             _ => {}
         }
@@ -125,7 +125,7 @@ impl Engine {
             watch.losses += 1;
             // None of its marks is to be trusted now.
             watch.marks.clear();
-            tracing::warn!(cache, jobs, "the cache has lost what jobs had written");
+            tracing::warn!(cache, jobs, "cache `{cache}` has lost what jobs had written");
         }
         Ok(())
     }

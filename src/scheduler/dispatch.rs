@@ -128,13 +128,14 @@ impl Scheduler {
             let before = std::mem::replace(&mut slot.extended, Extended::UnderWay);
             let (engine, state, job) = (self.engine.clone(), self.state.clone(), slot.job.clone());
             self.extensions.spawn(async move {
+let name = job.name.clone();
                 let Err(error) = engine.extend(&state, &job, until).await else {
-                    tracing::info!(job = job.name, %until, "kept the keys of a job that cannot run");
-                    return (job.name.clone(), Extended::Until(until));
+                    tracing::info!(job = name, %until, "kept the keys of `{name}`, which cannot run");
+                    return (name, Extended::Until(until));
                 };
-                tracing::warn!(job = job.name, %error, "cannot keep the keys of a job that cannot run");
+                tracing::warn!(job = name, "cannot keep the keys of `{name}`: {error}");
                 tokio::time::sleep(REST).await;
-                (job.name.clone(), before)
+                (name, before)
             });
         }
     }
@@ -165,7 +166,7 @@ impl Scheduler {
                 slot.rest(SHORT_REST);
             }
             Err(error) => {
-                tracing::error!(job = name, %error, "cannot work on the job");
+                tracing::error!(job = name, "cannot work on `{name}`: {error}");
                 askers.into_iter().for_each(|asker| _ = asker.reply.send(Err(error.clone())));
                 slot.purges.merge(purges);
                 slot.rest(REST);

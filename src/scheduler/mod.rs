@@ -146,7 +146,7 @@ impl Scheduler {
             };
             if let (true, Err(error)) = (std::mem::replace(&mut was_fine, looked.is_ok()), &looked)
             {
-                tracing::warn!(%error, "cannot see what is due");
+                tracing::warn!("cannot see what is due: {error}");
             }
             if looked.is_err() {
                 sleep(REST.min(period)).await;

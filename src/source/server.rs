@@ -86,7 +86,7 @@ impl<S: Session> Pool<S> {
             // A server notices a closed connection only when it next has a row to send.
             drop(session);
             if let Err(error) = self.stop(id).await {
-                tracing::warn!(%error, "a query that is no longer wanted may still be running");
+                tracing::warn!("a query that is no longer wanted may still be running: {error}");
             }
         } else if matches!(timeout(CONNECT_TIMEOUT, session.end()).await, Ok(Ok(()))) {
             match sink.narrowing() {

@@ -30,7 +30,7 @@ impl Purger {
                 if let (true, Err(error)) =
                     (std::mem::replace(&mut was_fine, outcome.is_ok()), outcome)
                 {
-                    tracing::warn!(%error, "cannot apply a pending purge");
+                    tracing::warn!("cannot apply a pending purge: {error}");
                 }
             }
             tokio::time::sleep(PERIOD).await;

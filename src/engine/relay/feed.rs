@@ -77,7 +77,7 @@ impl Feed {
                     }
                 }
                 Err(error) => {
-                    tracing::warn!(%error, "cannot read the events");
+                    tracing::warn!("cannot read the events: {error}");
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
             }

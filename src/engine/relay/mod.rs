@@ -138,7 +138,7 @@ impl Relay {
                 continue;
             };
             if backoff == FIRST_BACKOFF {
-                tracing::warn!(%error, "cannot deliver events; they are kept, and sent again");
+                tracing::warn!("cannot deliver events; they are kept, and sent again: {error}");
             }
             sleep(backoff).await;
             backoff = (2 * backoff).min(longest);
