@@ -28,6 +28,8 @@ create table preheat_jobs (
     -- JSON: what the last run left for the next.
     history      text   not null default '{}'
 );
+create index preheat_changed_jobs on preheat_jobs (changed_at);
+create index preheat_leased_jobs on preheat_jobs (lease_until) where lease_until > 0;
 create index preheat_stamps on preheat_jobs (cache, stamp);
 
 -- Some keys of each job's last complete run, each behind its length as a u32, low byte first.

@@ -115,12 +115,16 @@ struct Context {
 }
 
 impl Context {
-    /// Loads the configuration, and shows whatever is wrong with it.
     fn engine(&self) -> Result<Arc<Engine>, Stop> {
+        self.catalog().map(Engine::new)
+    }
+
+    /// Loads the configuration, and shows whatever is wrong with it.
+    fn catalog(&self) -> Result<Catalog, Stop> {
         let catalog = Catalog::load(&self.path()?, chrono::Utc::now())
             .map_err(|problems| self.refuse(&problems))?;
         self.output.warnings(&catalog.warnings);
-        Ok(Engine::new(catalog))
+        Ok(catalog)
     }
 
     /// The main configuration file.
@@ -140,6 +144,9 @@ pub fn main() -> ExitCode {
     // sqlx, redis and reqwest all take the process's provider. It fails only if there is one already.
     _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     log::start(json);
+    if matches!(command, Command::Run) {
+        crate::daemon::share_arenas();
+    }
     let context = Context { config, output: Output { json } };
     let outcome = match tokio::runtime::Runtime::new() {
         Ok(runtime) => {

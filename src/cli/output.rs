@@ -76,8 +76,12 @@ impl Output {
     pub fn report_error(self, report: &Report) {
         if let Some(message) = report.error.as_ref().filter(|_| !self.json) {
             let level = if report.status == Status::Held { Level::Warning } else { Level::Error };
-            let message = format!("job `{}`: {message}", report.job);
-            self.problems(&[Problem { level, message, location: None, help: report.help.clone() }]);
+            let error = Error::permanent(format!("job `{}`: {message}", report.job));
+            self.problems(&[Problem::new(
+                level,
+                Error { help: report.help.clone(), ..error },
+                None,
+            )]);
         }
     }
 

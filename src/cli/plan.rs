@@ -50,6 +50,7 @@ pub(super) async fn run(
         plan.report.status == Status::Ok
     });
     let exit = exit.await;
+    engine.close().await;
     output.warnings(
         &needs.iter().filter_map(|(cache, need)| shortage(cache, need)).collect::<Vec<_>>(),
     );

@@ -2,11 +2,13 @@
 
 use super::{Context, Exit, Stop};
 use crate::daemon::{self, Signals};
+use crate::engine::Engine;
 use crate::model::{Report, Status};
 
 pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
     let (mut stops, mut reloads) = (Signals::catch()?, Signals::catch_hangup()?);
-    daemon::run(context.engine()?, &mut stops, &mut reloads, |report| {
+    let engine = Engine::new(context.catalog()?.without_locations());
+    daemon::run(engine, &mut stops, &mut reloads, |report| {
         log(report);
         if context.output.json {
             context.output.report(report);

@@ -62,7 +62,7 @@ pub(super) async fn run(
     let exit = exit.await;
     let caches = jobs.iter().map(|job| job.cache.clone()).collect::<BTreeSet<_>>();
     announce(&engine, &state, caches.into_iter().collect()).await;
-    state.close().await;
+    tokio::join!(engine.close(), state.close());
     exit
 }
 

@@ -44,9 +44,9 @@ impl<'a> Reader<'a> {
     pub fn read(&mut self, name: &str, section: &mut Section) -> Option<Job> {
         let source = choose(section, "source", self.sources);
         let cache = choose(section, "caches", self.caches);
-        let cache_address = cache
-            .and_then(|(_, config)| Some(config.as_ref()?.server.address.identity()))
-            .unwrap_or_default();
+        let cache_address = cache.map_or_else(String::new, |(name, config)| {
+            config.as_ref().map_or_else(|| name.clone(), |config| config.server.address.identity())
+        });
         let database =
             source.and_then(|(_, config)| config.as_ref()).map(|config| &config.database);
         let dialect = database.map_or(Dialect::Postgres, Database::dialect);

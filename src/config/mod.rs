@@ -128,6 +128,12 @@ impl Catalog {
         settings.into_iter().filter(|(_, is_same)| !is_same).map(problem).collect()
     }
 
+    /// For a daemon, which has no more use for them. They take more memory than the jobs do.
+    #[must_use]
+    pub fn without_locations(self) -> Self {
+        Self { locations: HashMap::new(), ..self }
+    }
+
     pub fn job(&self, name: &str) -> Option<&Arc<Job>> {
         self.jobs.iter().find(|job| job.name == name)
     }

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use crate::model::Error;
+use crate::model::{Error, Retry};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Problem {
@@ -18,11 +18,14 @@ pub struct Problem {
     #[serde(flatten)]
     pub location: Option<Location>,
     pub help: Option<String>,
+    /// `Passing` if it is only that a secret is not to be had here.
+    #[serde(skip)]
+    pub retry: Retry,
 }
 
 impl Problem {
     pub fn new(level: Level, error: Error, location: Option<Location>) -> Self {
-        Self { level, message: error.message, location, help: error.help }
+        Self { level, message: error.message, location, help: error.help, retry: error.retry }
     }
 }
 

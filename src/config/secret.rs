@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::file::read_text;
 use super::section::{Section, Value, text};
-use crate::model::{Error, Result};
+use crate::model::{Error, Result, Retry};
 
 /// A setting and its `_file` twin.
 pub(super) type Twins = [&'static str; 2];
@@ -24,8 +24,7 @@ pub(super) fn read<T>(
     }
     let inline = section.optional(key, |value| parse(&expand(text(value)?)?));
     let from_file = section.optional(file_key, |value| {
-        let content = read_text(&folder.join(expand(text(value)?)?))
-            .map_err(|error| error.within("is of no use"))?;
+        let content = read_text(&folder.join(expand(text(value)?)?)).map_err(out_of_reach)?;
         parse(content.trim_end_matches('\n'))
     });
     inline.or(from_file)
@@ -34,8 +33,13 @@ pub(super) fn read<T>(
 /// The path of a text file that can be read now.
 pub(super) fn readable_path(value: &Value, folder: &Path) -> Result<PathBuf> {
     let path = folder.join(expand(text(value)?)?);
-    read_text(&path).map_err(|error| error.within("is of no use"))?;
+    read_text(&path).map_err(out_of_reach)?;
     Ok(path)
+}
+
+/// As with a variable that is not set, the same configuration may do where the daemon runs.
+fn out_of_reach(error: Error) -> Error {
+    Error { retry: Retry::Passing, ..error.within("is of no use") }
 }
 
 /// Puts the environment's value in place of each `${NAME}`. `$${` stands for `${` itself.
@@ -58,7 +62,7 @@ fn expand_with(mut rest: &str, variable: impl Fn(&str) -> Option<String>) -> Res
                 .help("write ${NAME} for a variable, and $${ for those two characters"));
         };
         let value = variable(name).ok_or_else(|| {
-            Error::permanent(format!("uses the environment variable {name}, which is not set"))
+            Error::passing(format!("uses the environment variable {name}, which is not set"))
                 .help(format!("set {name} where preheat runs"))
         })?;
         // A user or a password stays text, whatever it holds, inside the URL around it.

@@ -90,7 +90,7 @@ impl Generation {
         if !fixed.is_empty() {
             return Err(fixed);
         }
-        let engine = old.engine.successor(catalog);
+        let engine = old.engine.successor(catalog.without_locations());
         let building = async {
             let admin = &engine.catalog().admin;
             let (tls, tokens) = (Tls::load(admin)?, Tokens::load(admin)?);
@@ -129,17 +129,18 @@ impl Generation {
         let api = self.api();
         let last_words = async {
             _ = tokio::join!(api.relay.flush(), api.engine.settle(&api.purger, Heartbeat::Stop));
-            api.state.close().await;
+            tokio::join!(api.engine.close(), api.state.close());
         };
         _ = tokio::time::timeout(LAST_WORDS, last_words).await;
     }
 }
 
 fn start_tasks(api: &Arc<Api>) -> JoinSet<Infallible> {
-    let (mut tasks, [watcher, sampler, follower, relay, trimmer]) =
-        (JoinSet::new(), [(); 5].map(|()| api.clone()));
+    let (mut tasks, [watcher, sampler, follower, relay, trimmer, poller]) =
+        (JoinSet::new(), [(); 6].map(|()| api.clone()));
     tasks.spawn(async move { watcher.engine.watch(&watcher.purger).await });
     tasks.spawn(async move { sampler.engine.watch_evictions(&sampler.state).await });
+    tasks.spawn(async move { poller.state.poll().await });
     tasks.spawn(async move { follower.feed.follow().await });
     tasks.spawn(async move { relay.relay.run(&relay.feed).await });
     tasks.spawn(async move {
@@ -153,7 +154,7 @@ fn start_tasks(api: &Arc<Api>) -> JoinSet<Infallible> {
     tasks
 }
 
-fn log(Problem { level, message, location, help }: &Problem) {
+fn log(Problem { level, message, location, help, .. }: &Problem) {
     let place = location.as_ref().map_or_else(String::new, |location| format!("{location}: "));
     match level {
         Level::Error => tracing::error!(help, "{place}{message}"),

@@ -2,9 +2,11 @@
 //! signal stops them.
 
 mod generation;
+mod memory;
 mod signals;
 mod systemd;
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,13 +14,14 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+pub use memory::share_arenas;
 pub use signals::Signals;
 
 use crate::api::Server;
 use crate::config::StateConfig;
 use crate::engine::Engine;
 use crate::model::{Report, Result, Retry};
-use crate::scheduler::{Scheduler, Shutdown};
+use crate::scheduler::{Census, Scheduler, Shutdown};
 use crate::state::State;
 use generation::Generation;
 use systemd::Systemd;
@@ -45,12 +48,18 @@ pub async fn run(
     systemd.ready();
     drop(engine);
 
-    let metrics = generation.api().metrics.clone();
+    let (metrics, has_worked) = (generation.api().metrics.clone(), Cell::new(true));
     let note = |report: &Report| {
+        has_worked.set(true);
         metrics.note_run(report);
         announce(report);
     };
-    let pulse = |census| systemd.pulse(&systemd::status(census, metrics.is_current()));
+    let pulse = |census: Census| {
+        systemd.pulse(&systemd::status(census, metrics.is_current()));
+        if census.running == 0 && has_worked.take() {
+            memory::give_back();
+        }
+    };
     let reloading = async {
         loop {
             tokio::select! {
@@ -61,6 +70,7 @@ pub async fn run(
                 systemd.reloading();
                 generation.reload(&server, &closing).await;
                 systemd.ready();
+                has_worked.set(true);
             }
         }
     };

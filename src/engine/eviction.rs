@@ -12,7 +12,7 @@ use crate::state::{State, Tenure};
 
 const TICK: Duration = Duration::from_secs(1);
 /// However many jobs there are, sampling costs the cache no more than this many looks a tick.
-const JOBS_A_TICK: usize = 4;
+const JOBS_A_TICK: usize = 2;
 const FEWEST_TICKS_A_ROUND: usize = 2;
 /// Applications delete a key now and then. One in this many is more than that.
 const TOLERATED: usize = 20;

@@ -77,6 +77,11 @@ impl Engine {
         Arc::new(Self { catalog, sources, caches, watches })
     }
 
+    /// Call before the process ends.
+    pub async fn close(&self) {
+        futures_util::future::join_all(self.sources.values().map(Source::close)).await;
+    }
+
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
     }
@@ -102,6 +107,13 @@ impl Engine {
 
     pub fn standing(&self, cache: &str) -> Standing {
         self.watches[cache].lock().standing
+    }
+
+    /// Each source's and cache's pause and last recovery, for telling whether any has changed.
+    pub fn surroundings(&self) -> Vec<(Option<Pause>, Option<Time>)> {
+        let sources =
+            self.sources.values().map(|source| (source.pause(), source.breaker().recovered));
+        sources.chain(self.watches.values().map(|watch| (None, watch.lock().recovered))).collect()
     }
 
     /// When the job's source or cache last came back.

@@ -52,18 +52,30 @@ pub struct Watch {
     pub(super) marks: HashMap<NodeId, i64>,
 }
 
+/// What a cache must have at least. Both are there before they are on record, so the record is
+/// read first, and an old reading does no harm.
+#[derive(Clone, Copy)]
+struct Expected {
+    stamp: i64,
+    mark: i64,
+}
+
 impl Engine {
     /// Watches every cache, and sees to the purges that are pending there.
     pub async fn watch(&self, purger: &Purger) -> Infallible {
         let watch = async |cache: &str| {
-            let mut next_beat = Instant::now();
+            let (mut next_beat, mut news) = (Instant::now(), purger.state().news(Duration::ZERO));
+            let mut expected = None;
             loop {
-                let beats = next_beat <= Instant::now();
-                if beats {
-                    next_beat = Instant::now() + Heartbeat::PERIOD;
+                let mut heartbeat = Heartbeat::Keep;
+                if next_beat <= Instant::now() {
+                    (heartbeat, next_beat) = (Heartbeat::Beat, Instant::now() + Heartbeat::PERIOD);
                 }
-                self.look(purger, cache, if beats { Heartbeat::Beat } else { Heartbeat::Keep })
-                    .await;
+                // Another process's run that changed nothing is no news, and yet raises the stamp.
+                if news.any() || heartbeat == Heartbeat::Beat {
+                    expected = None;
+                }
+                self.look(purger, cache, heartbeat, &mut expected).await;
                 sleep(PERIOD).await;
             }
         };
@@ -77,12 +89,21 @@ impl Engine {
     /// lost ones; after the last, it leaves the next daemon nothing to make again or to wait for.
     pub async fn settle(&self, purger: &Purger, heartbeat: Heartbeat) {
         let hopeful = self.catalog.caches.keys().filter(|cache| !self.standing(cache).is_down());
-        let looks = Vec::from_iter(hopeful.map(|cache| self.look(purger, cache, heartbeat)));
+        let looks = Vec::from_iter(
+            hopeful.map(async |cache| self.look(purger, cache, heartbeat, &mut None).await),
+        );
         _ = timeout(SETTLE, join_all(looks)).await;
     }
 
-    async fn look(&self, purger: &Purger, cache: &str, heartbeat: Heartbeat) {
-        let (before, outcome) = (self.standing(cache), self.mend(purger, cache, heartbeat).await);
+    async fn look(
+        &self,
+        purger: &Purger,
+        cache: &str,
+        heartbeat: Heartbeat,
+        expected: &mut Option<Expected>,
+    ) {
+        let before = self.standing(cache);
+        let outcome = self.mend(purger, cache, heartbeat, expected).await;
         let (standing, error) = match outcome {
             Ok(Claimed::Ours(_)) => (Standing::Fine, None),
             Ok(Claimed::Taken(error)) => (Standing::Taken, Some(error)),
@@ -102,18 +123,30 @@ impl Engine {
         }
     }
 
-    async fn mend(&self, purger: &Purger, cache: &str, heartbeat: Heartbeat) -> Result<Claimed> {
+    async fn mend(
+        &self,
+        purger: &Purger,
+        cache: &str,
+        heartbeat: Heartbeat,
+        known: &mut Option<Expected>,
+    ) -> Result<Claimed> {
         let (state, address) =
             (purger.state(), self.catalog.caches[cache].server.address.identity());
-        // A stamp is in the cache before it is on record, so the record is read first.
-        let floor = state.last_stamp(&address).await?;
+        let expected = match *known {
+            Some(expected) => expected,
+            None => *known.insert(Expected {
+                stamp: state.last_stamp(&address).await?,
+                mark: state.applied_up_to(cache).await?,
+            }),
+        };
         let claimed = self.caches[cache].claim_soon(state.id(), heartbeat).await?;
         let Claimed::Ours(stamp) = claimed else { return Ok(claimed) };
-        if stamp < floor {
+        if stamp < expected.stamp {
+            *known = None;
             self.watches[cache].lock().standing = Standing::Mending;
             self.note_wipe(state, cache, stamp).await?;
         }
-        purger.check_marks(cache).await.map(|()| claimed)
+        purger.check_marks(cache, expected.mark).await.map(|()| claimed)
     }
 
     /// Notes that `cache` has gone back to `stamp`.

@@ -16,6 +16,7 @@ use crate::state::Claim;
 
 /// Jobs whose keys are being extended at once.
 const EXTENSIONS: usize = 4;
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 /// How a session ended.
 pub(super) enum Outcome {
@@ -26,16 +27,18 @@ pub(super) enum Outcome {
 }
 
 impl Scheduler {
-    /// Starts what is due and has room. Returns how long until more will be due.
-    pub(super) fn start_what_is_due(&mut self, cancel: &CancellationToken) -> Duration {
+    /// Starts what is due and has room. Returns when to look again, if nothing happens before.
+    pub(super) fn start_what_is_due(&mut self, cancel: &CancellationToken) -> Time {
         let (now, engine) = (Utc::now(), self.engine.clone());
-        let (mut due, mut wait) = (Vec::new(), Duration::MAX);
-        for slot in self.slots.values() {
-            let Some(next) = slot.next_run(now) else { continue };
-            match (next.at - now).to_std() {
-                Ok(until) if !until.is_zero() => wait = wait.min(until),
-                _ if slot.is_free() => due.push((next, slot)),
-                _ => {}
+        let (mut due, mut next_look) = (Vec::new(), now + LONGEST_WAIT);
+        for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
+            let next = slot.next_run(now);
+            due.extend(
+                next.filter(|next| next.at <= now && slot.is_free()).map(|next| (next, slot)),
+            );
+            // What has its time and cannot start yet is looked at again soon.
+            for at in next.map(|next| next.at).into_iter().chain(slot.other_work(now)) {
+                next_look = next_look.min(if at > now { at } else { now + SHORT_REST });
             }
         }
         due.sort_by_key(|(due, slot)| {
@@ -69,7 +72,7 @@ impl Scheduler {
             self.start(&name, None, cancel);
         }
         self.start_extensions(now);
-        wait
+        next_look
     }
 
     /// Whether the job has to wait for one that it comes `after`, and that can run.
@@ -145,6 +148,7 @@ let name = job.name.clone();
         ended: Result<(Id, Result<Outcome>), JoinError>,
         announce: &mut impl FnMut(&Report),
     ) -> Result<()> {
+        self.next_look = None;
         let (id, outcome) =
             ended.unwrap_or_else(|crash| (crash.id(), Err(Error::permanent(crash))));
         let Some(name) = self.tasks.remove(&id) else { return Ok(()) };
@@ -178,6 +182,7 @@ let name = job.name.clone();
         }
         slot.record = self.state.record(&name).await?;
         slot.replan(Utc::now());
+        self.has_new_times = true;
         Ok(())
     }
 

@@ -31,7 +31,7 @@ pub use outlook::{Leads, Outlook};
 pub use peaks::{NextPeak, Risk};
 
 use crate::engine::{Engine, Tail};
-use crate::model::{Error, Report, Result, Status, Time, Trigger};
+use crate::model::{Error, Pause, Report, Result, Status, Time, Trigger};
 use crate::state::State;
 use alarm::Alarm;
 use dispatch::Outcome;
@@ -77,6 +77,14 @@ pub struct Scheduler {
     since: (Time, Trigger),
     /// Up to when changes in the state database have been read.
     mark: i64,
+    /// When there may be something to start. `None` if that is to be worked out now.
+    next_look: Option<Time>,
+    /// As of the last look.
+    census: Census,
+    /// A run has ended since the leads were worked out.
+    has_new_times: bool,
+    /// What the outlooks were worked out from, beside the records.
+    surroundings: Vec<(Option<Pause>, Option<Time>)>,
 }
 
 impl Scheduler {
@@ -96,6 +104,10 @@ impl Scheduler {
             tail,
             since,
             mark: 0,
+            has_new_times: false,
+            next_look: None,
+            census: Census::default(),
+            surroundings: Vec::new(),
         };
         scheduler.adopt(engine, Trigger::Startup).await?;
         Ok((scheduler, Handle { commands: sender }))
@@ -109,7 +121,7 @@ impl Scheduler {
         mut announce: impl FnMut(&Report),
         (period, mut pulse): (Duration, impl FnMut(Census)),
     ) -> Result<()> {
-        let (mut alarm, mut purges) = (Alarm::start().await?, self.state.changes(PURGE_REST));
+        let (mut alarm, mut purges) = (Alarm::start().await?, self.state.news(PURGE_REST));
         let (mut last_look, mut pulses, mut was_fine) = (Utc::now(), interval(period), true);
         pulses.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let state = self.state.clone();
@@ -118,32 +130,40 @@ impl Scheduler {
             if draining && self.sessions.is_empty() {
                 return Ok(());
             }
-            let wait =
-                if draining { Duration::MAX } else { self.start_what_is_due(&shutdown.cancel) };
+            // With a thousand jobs, looking at each whenever the loop wakes would be most of its work.
+            if !draining && self.next_look.is_none_or(|next| next <= Utc::now()) {
+                self.next_look = Some(self.start_what_is_due(&shutdown.cancel));
+                self.census = self.count();
+            }
+            let next_look = self.next_look.filter(|_| !draining);
+            let wait = next_look
+                .map_or(Duration::MAX, |next| (next - Utc::now()).to_std().unwrap_or_default());
             let looked = tokio::select! {
-                biased;
-                _ = pulses.tick() => {
-                    pulse(self.census());
-                    continue;
-                }
-                () = shutdown.drain.cancelled(), if !draining => continue,
-                Some(Ok((job, extended))) = self.extensions.join_next() => {
-                    self.slots.entry(job).and_modify(|slot| slot.extended = extended);
-                    continue;
-                }
-                () = state.loss_noted() => self.read_records().await,
-                () = alarm.rung() => {
-                    if Utc::now() < std::mem::replace(&mut last_look, Utc::now()) {
-                        self.since.0 = self.since.0.min(last_look);
-                        self.slots.values_mut().for_each(|slot| slot.replan(last_look));
-                    }
-                    self.read_records().await
-                }
-                () = purges.next() => self.read_purges().await,
-                Some(ended) = self.sessions.join_next_with_id() => self.finish(ended, &mut announce).await,
-                Some(command) = self.commands.recv() => self.obey(command).await,
-                () = sleep(wait) => continue,
-            };
+                            biased;
+                            _ = pulses.tick() => {
+                                pulse(self.census);
+                                continue;
+                            }
+                            () = shutdown.drain.cancelled(), if !draining => continue,
+                            Some(Ok((job, extended))) = self.extensions.join_next() => {
+                                self.slots.entry(job).and_modify(|slot| slot.extended = extended);
+            self.next_look = None;
+                                continue;
+                            }
+                            () = state.loss_noted() => self.read_records().await,
+                            () = alarm.rung() => {
+                                if Utc::now() < std::mem::replace(&mut last_look, Utc::now()) {
+                                    self.since.0 = self.since.0.min(last_look);
+                                    self.slots.values_mut().for_each(|slot| slot.replan(last_look));
+            self.look_out(last_look);
+                                }
+                                self.read_records().await
+                            }
+                            () = purges.next() => self.read_purges().await,
+                            Some(ended) = self.sessions.join_next_with_id() => self.finish(ended, &mut announce).await,
+                            Some(command) = self.commands.recv() => self.obey(command).await,
+                            () = sleep(wait) => continue,
+                        };
             if let (true, Err(error)) = (std::mem::replace(&mut was_fine, looked.is_ok()), &looked)
             {
                 tracing::warn!("cannot see what is due: {error}");
@@ -178,6 +198,7 @@ impl Scheduler {
     }
 
     async fn obey(&mut self, command: Command) -> Result<()> {
+        self.next_look.take_if(|_| !matches!(command, Command::Inspect(..)));
         match command {
             Command::Run(name, asker) => {
                 let slot = self.slots.get_mut(&name).filter(|slot| slot.position.is_some());
@@ -220,19 +241,24 @@ impl Scheduler {
     async fn read_records(&mut self) -> Result<()> {
         self.engine.set_pauses(&self.state.source_pauses().await?);
         let (records, now) = (self.state.changed_records(&mut self.mark).await?, Utc::now());
+        let mut has_changed = std::mem::take(&mut self.has_new_times);
         for (name, record) in records {
             if let Some(slot) = self.slots.get_mut(&name).filter(|slot| slot.record != record) {
                 slot.record = record;
                 slot.replan(now);
+                has_changed = true;
             }
         }
-        self.look_out(now);
+        if has_changed || self.surroundings != self.engine.surroundings() {
+            self.look_out(now);
+        }
         Ok(())
     }
 
     /// Brings each job's outlook up to date.
     fn look_out(&mut self, now: Time) {
         let engine = &self.engine;
+        (self.surroundings, self.next_look) = (engine.surroundings(), None);
         let leads =
             Leads::new(engine.catalog(), |job| self.slots.get(&job.name)?.record.history.filled);
         for slot in self.slots.values_mut().filter(|slot| slot.position.is_some()) {
@@ -252,6 +278,7 @@ impl Scheduler {
         let step =
             self.tail.advance(&self.state).await.inspect_err(|_| self.tail.forgive_gaps())?;
         for (logged, cache) in step.ready {
+            self.next_look = None;
             for slot in self.slots.values_mut().filter(|slot| slot.job.cache == cache) {
                 logged
                     .purge
@@ -262,7 +289,7 @@ impl Scheduler {
         Ok(())
     }
 
-    fn census(&self) -> Census {
+    fn count(&self) -> Census {
         let (mut census, now) = (Census::default(), Utc::now());
         for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
             let status = slot.record.history.last.map(|last| last.status);

@@ -139,27 +139,40 @@ impl Slot {
         self.purges.by_keys > self.record.reread && self.is_free() && self.can_start(now)
     }
 
-    /// Until when to keep its keys, if they are due for that. `source_is_down` is asked last.
-    pub fn wants_extension(&self, now: Time, source_is_down: impl Fn() -> bool) -> Option<Time> {
+    /// When it may have something to do that [`Self::next_run`] does not show.
+    pub fn other_work(&self, now: Time) -> impl Iterator<Item = Time> {
+        let owed =
+            self.purges.by_keys > self.record.reread || self.purges.by_run > self.record.reloaded;
+        let resumes = self.outlook.pause(&self.record).map_or(Some(now), |pause| pause.end());
+        resumes.filter(|_| owed).into_iter().chain(self.next_extension(now).map(|(at, _)| at))
+    }
+
+    /// From when on its keys are to be kept if it cannot run, and until when.
+    fn next_extension(&self, now: Time) -> Option<(Time, Time)> {
         let (allowed, ttl) = self.job.stale_if_error.zip(self.job.expiry.shortest())?;
         let history = &self.record.history;
-        let filled = history.filled.filter(|_| history.is_about(&self.job))?;
-        let limit = filled.expires? + allowed;
+        let planned = history.filled.filter(|_| history.is_about(&self.job))?.expires?;
         let expires = match self.extended {
-            Extended::Never => filled.expires?,
+            Extended::Never => planned,
             Extended::UnderWay => return None,
-            Extended::Until(until) => filled.expires?.max(until),
+            Extended::Until(until) => planned.max(until),
         };
-        let is_due = expires.max(now) < limit && now >= expires - ttl / 2;
-        let cannot_run = || {
-            self.outlook.is_paused(&self.record, now)
+        let limit = planned + allowed;
+        (expires.max(now) < limit).then(|| (expires - ttl / 2, limit.min(now + ttl)))
+    }
+
+    /// Until when to keep its keys, if they are due for that. `source_is_down` is asked last.
+    pub fn wants_extension(&self, now: Time, source_is_down: impl Fn() -> bool) -> Option<Time> {
+        let (_, until) = self.next_extension(now).filter(|(at, _)| *at <= now)?;
+        let history = &self.record.history;
+        let (filled, ttl) = history.filled.zip(self.job.expiry.shortest())?;
+        let cannot_run = self.outlook.is_paused(&self.record, now)
                 || history.last.is_some_and(|last| last.epoch > filled.epoch)
                 || self.run().is_some_and(|run| now > run.began + 2 * filled.takes)
                 // It is waiting for a lane, or for a job that it comes after.
                 || self.next_run(now).is_some_and(|due| now > due.at + ttl / 8)
-                || source_is_down()
-        };
-        (is_due && cannot_run()).then(|| limit.min(now + ttl))
+                || source_is_down();
+        cannot_run.then_some(until)
     }
 
     pub fn is_free(&self) -> bool {

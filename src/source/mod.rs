@@ -146,6 +146,17 @@ impl Source {
             .help(format!("end that with `preheat resume --source {}`", self.name))
     }
 
+    /// Closes the connections that are kept, or the server would log them as aborted.
+    pub async fn close(&self) {
+        for server in self.primary.iter().chain([&self.usual]) {
+            match &server.backend {
+                Backend::Postgres(pool) => pool.close_idle(Duration::ZERO).await,
+                Backend::Mysql(pool) => pool.close_idle(Duration::ZERO).await,
+                Backend::Sqlite(_) => {}
+            }
+        }
+    }
+
     /// Whether [`Freshness::MayLag`] reads a replica.
     pub fn may_lag(&self) -> bool {
         self.primary.is_some()

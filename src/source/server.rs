@@ -13,8 +13,8 @@ use crate::model::{Error, Query, Result, Retry};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// How long a connection is kept after a narrowed read. They come in bursts, and logging in costs
-/// the server many times what such a read does.
+/// How long a connection is kept after a read. Reads come in bursts, and logging in costs the
+/// server many times what a small one does.
 const LINGER: Duration = Duration::from_secs(10);
 /// How long a kept connection may take to show that it still works.
 const REUSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -89,10 +89,7 @@ impl<S: Session> Pool<S> {
                 tracing::warn!("a query that is no longer wanted may still be running: {error}");
             }
         } else if matches!(timeout(CONNECT_TIMEOUT, session.end()).await, Ok(Ok(()))) {
-            match sink.narrowing() {
-                Some(_) => self.keep(session),
-                None => _ = timeout(CONNECT_TIMEOUT, session.close()).await,
-            }
+            self.keep(session);
         }
         outcome
     }
@@ -118,12 +115,17 @@ impl<S: Session> Pool<S> {
         self.idle().push((session, Instant::now()));
         tokio::spawn(async move {
             tokio::time::sleep(LINGER).await;
-            let old: Vec<_> =
-                self.idle().extract_if(.., |(_, since)| since.elapsed() >= LINGER).collect();
-            for (session, _) in old {
-                _ = timeout(CONNECT_TIMEOUT, session.close()).await;
-            }
+            self.close_idle(LINGER).await;
         });
+    }
+
+    /// Says goodbye on the connections that have not been used for `time`.
+    pub async fn close_idle(&self, time: Duration) {
+        let old: Vec<_> =
+            self.idle().extract_if(.., |(_, since)| since.elapsed() >= time).collect();
+        for (session, _) in old {
+            _ = timeout(REUSE_TIMEOUT, session.close()).await;
+        }
     }
 
     fn idle(&self) -> MutexGuard<'_, Vec<(S, Instant)>> {

@@ -51,7 +51,8 @@ struct Dialect {
 const SQLITE: Dialect = Dialect {
     now: "cast(unixepoch('subsec') * 1000 as bigint)",
     locked: "",
-    setup: "pragma busy_timeout = 10000; pragma journal_mode = wal; pragma synchronous = full",
+    setup: "pragma busy_timeout = 10000; pragma journal_mode = wal; pragma synchronous = full;
+        pragma cache_size = -256",
 };
 
 const POSTGRES: Dialect = Dialect {

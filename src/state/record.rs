@@ -63,7 +63,8 @@ impl State {
         const LATE_COMMIT_MS: i64 = 6000;
         let now: i64 = query_scalar(self.sql("select {now}")).fetch_one(&self.pool).await?;
         let select = self.sql(&format!(
-            "select {COLUMNS} from preheat_jobs where changed_at >= $1 or lease_until > 0"
+            "select {COLUMNS} from preheat_jobs where changed_at >= $1
+             union all select {COLUMNS} from preheat_jobs where lease_until > 0 and changed_at + 0 < $1"
         ));
         let rows = query(select).bind(*since).fetch_all(&self.pool).await?;
         *since = now - LATE_COMMIT_MS;

@@ -1,5 +1,6 @@
 //! Writing: transactions, and waking those who follow the logs.
 
+use std::convert::Infallible;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
@@ -13,7 +14,8 @@ use super::State;
 use crate::model::Result;
 
 /// How often followers look for what other processes have written.
-const POLL: Duration = Duration::from_millis(200);
+const POLL: Duration = Duration::from_millis(250);
+const RARELY: Duration = Duration::from_secs(10);
 
 /// A transaction that writes.
 pub(super) struct Write<'a> {
@@ -46,15 +48,22 @@ pub struct Changes {
     written: watch::Receiver<()>,
     rest: Duration,
     rested_at: Instant,
+    /// How long it waits at most.
+    poll: Duration,
 }
 
 impl Changes {
-    /// Returns at once for a write of this process, and soon in any case.
+    /// Whether there has been a write since it was last asked.
+    pub fn any(&mut self) -> bool {
+        self.written.borrow_and_update().has_changed()
+    }
+
+    /// Returns at once for a write of this process, and soon for one of another.
     pub async fn next(&mut self) {
         if Instant::now() < self.rested_at {
             tokio::time::sleep_until(self.rested_at).await;
         }
-        _ = tokio::time::timeout_at(self.rested_at + POLL, self.written.changed()).await;
+        _ = tokio::time::timeout_at(self.rested_at + self.poll, self.written.changed()).await;
         self.rested_at = Instant::now() + self.rest;
     }
 }
@@ -62,7 +71,27 @@ impl Changes {
 impl State {
     /// The follower has at least `rest` between two wakings, so that bursts cost it little.
     pub fn changes(&self, rest: Duration) -> Changes {
-        Changes { written: self.written.subscribe(), rest, rested_at: Instant::now() }
+        Changes { written: self.written.subscribe(), rest, rested_at: Instant::now(), poll: POLL }
+    }
+
+    /// As [`Self::changes`], for a follower that lasts. It relies on [`Self::poll`], so that an
+    /// idle daemon asks the database once and not once a follower. Its first wait ends at once.
+    pub fn news(&self, rest: Duration) -> Changes {
+        let mut changes = Changes { poll: RARELY, ..self.changes(rest) };
+        changes.written.mark_changed();
+        changes
+    }
+
+    /// Wakes the followers whenever any process has taken a version.
+    pub async fn poll(&self) -> Infallible {
+        let mut known = None;
+        loop {
+            let latest = self.position().await.ok().map(|position| position.latest);
+            if std::mem::replace(&mut known, latest) != latest {
+                self.written.send_replace(());
+            }
+            tokio::time::sleep(POLL).await;
+        }
     }
 
     /// Its first statement must write, or SQLite may refuse it without waiting.

@@ -96,3 +96,14 @@ fn a_new_token_ends_the_old_one_and_its_streams() {
     assert_eq!(api.request(Method::GET, "/v1/jobs").send().unwrap().status(), 401);
     project.run(&["status"]).expect(0);
 }
+
+#[test]
+fn the_check_before_a_reload_needs_no_secrets() {
+    let project = Project::empty();
+    project.connect("url = 'postgres://${NOT_SET}@db/shop'", "url_file = 'nowhere'");
+    project.jobs(&items());
+    project.run(&["check"]).expect(78);
+    project.run(&["check", "--without-secrets"]).expect(0);
+    project.jobs(&items().replace("{id}", "{di}"));
+    project.run(&["check", "--without-secrets"]).expect(78).says("{di}").hides("NOT_SET");
+}

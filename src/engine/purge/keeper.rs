@@ -5,6 +5,7 @@
 //! older mark. Every purge above that mark is then made again, as a new purge.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use chrono::Utc;
 
@@ -20,13 +21,16 @@ impl Purger {
     pub(in crate::engine) async fn keep(&self, cache: &str) {
         // A purge that is newer than the last look is likely still in the hands of whoever logged it.
         let (mut last_look, mut was_fine) = (None, true);
+        let (mut news, mut is_clear) = (self.state.news(Duration::ZERO), false);
         loop {
-            if self.engine.standing(cache) == Standing::Fine {
+            if self.engine.standing(cache) == Standing::Fine && (news.any() || !is_clear) {
                 let looking = async {
                     let latest = self.state.position().await?.latest;
-                    self.apply_pending(cache, last_look.replace(latest).unwrap_or(latest)).await
+                    self.apply_pending(cache, last_look.replace(latest).unwrap_or(latest)).await?;
+                    self.state.pending().await.map(|pending| pending.is_empty())
                 };
                 let outcome = looking.await;
+                is_clear = outcome == Ok(true);
                 if let (true, Err(error)) =
                     (std::mem::replace(&mut was_fine, outcome.is_ok()), outcome)
                 {
@@ -37,9 +41,10 @@ impl Purger {
         }
     }
 
-    /// Makes the purges again that the cache has gone back behind.
-    pub(in crate::engine) async fn check_marks(&self, name: &str) -> Result<()> {
-        let (cache, applied) = (&self.engine.caches[name], self.state.applied_up_to(name).await?);
+    /// Makes the purges again that the cache has gone back behind. All up to the version
+    /// `applied` had been applied before this call.
+    pub(in crate::engine) async fn check_marks(&self, name: &str, applied: i64) -> Result<()> {
+        let cache = &self.engine.caches[name];
         let marks = cache.marks().await?;
         let left = self.engine.watched(name).marks;
         // Over a connection that has lasted, data can only have gone back if the mark has.

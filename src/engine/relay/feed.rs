@@ -66,7 +66,7 @@ impl Feed {
 
     /// Keeps up with the state database.
     pub async fn follow(&self) -> Infallible {
-        let mut changes = self.state.changes(Duration::ZERO);
+        let mut changes = self.state.news(Duration::ZERO);
         loop {
             match self.state.events_after(self.latest()).await {
                 Ok(events) => {
