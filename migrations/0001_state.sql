@@ -83,8 +83,11 @@ create table preheat_purges (
     -- JSON.
     purge   text   not null,
     -- The caches that it is yet to be applied to, with commas between them.
-    pending text   not null
+    pending text   not null,
+    -- With a job's name it is no purge, but readers' keys for that job to load.
+    load_by text   not null default ''
 );
+create index preheat_loads on preheat_purges (load_by, version) where load_by <> '';
 create index preheat_pending_purges on preheat_purges (version) where pending <> '';
 
 -- The outbox: an event is appended after the write that it announces.

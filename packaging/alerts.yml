@@ -4,6 +4,7 @@ groups:
     rules:
       - alert: PreheatPeakAtRisk
         expr: preheat_job_peak_at_risk == 1 and preheat_job_next_peak_timestamp_seconds - time() < 86400
+        for: 1m
         labels: { severity: critical }
         annotations:
           summary: "Job {{ $labels.job }} may not be ready for its peak. `preheat status` says why."

@@ -1,7 +1,7 @@
 //! The daemon as operators meet it: a thousand jobs, a flush, and a source's limits.
 
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use serde_json::Value;
@@ -12,6 +12,7 @@ use crate::support::process::output;
 use crate::support::project::{Project, Running};
 use crate::support::redis::Redis;
 use crate::support::wait_for;
+use crate::timed;
 
 const JOBS: usize = 1000;
 
@@ -46,12 +47,11 @@ fn many_jobs(database: &Database) {
         0 => format!("cron = '{} {} {hour} * * *'\ntimezone = '{}'", n / 60, n % 60, zones[n % 5]),
         _ => format!("every = '1d'\npeaks = [{{ cron = '0 {hour} * * *', lasts = '1h' }}]"),
     }));
-    let mut checks = [(); 5].map(|()| timed(|| project.run(&["check"]).expect(0)));
-    checks.sort_by(f64::total_cmp);
-    println!("`check` of {JOBS} jobs: {:.0} ms", checks[2] * 1e3);
+    let [check] = crate::medians(|| [timed(|| project.run(&["check"]).expect(0)).0]);
+    println!("`check` of {JOBS} jobs: {:.0} ms", check * 1e3);
 
     let daemon = project.daemon();
-    let first =
+    let (first, ()) =
         timed(|| wait_for("the first runs", || daemon.so_far().stdout.lines().count() >= JOBS));
     std::thread::sleep(Duration::from_secs(10));
     let ((before, _), idle) = (usage(&daemon), Duration::from_secs(30));
@@ -61,7 +61,7 @@ fn many_jobs(database: &Database) {
         "Their first runs: {first:.1} s. Idle afterwards: {:.2}% of a core, {megabytes:.1} MB",
         (after - before) / idle.as_secs_f64() * 100.0
     );
-    println!("`status`: {:.0} ms", timed(|| project.run(&["status"]).expect(0)) * 1e3);
+    println!("`status`: {:.0} ms", timed(|| project.run(&["status"]).expect(0)).0 * 1e3);
     daemon.stop();
 
     lateness(&project, "every minute, spread", "every = '1m'");
@@ -114,7 +114,7 @@ fn flush(database: &Database) {
     let daemon = project.daemon();
     let slowest = (1..=3).map(|round| {
         redis.run(&["FLUSHALL"]);
-        timed(|| wait_for("the refill", || daemon.so_far().reports().len() == round))
+        timed(|| wait_for("the refill", || daemon.so_far().reports().len() == round)).0
     });
     println!("50,000 keys are back after FLUSHALL in {:.2} s at most", slowest.fold(0.0, f64::max));
     assert_eq!(redis.job_keys(), 50_000);
@@ -161,10 +161,4 @@ fn usage(process: &Running) -> (f64, f64) {
     let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
     let per_second: f64 = output(Command::new("getconf").arg("CLK_TCK")).parse().unwrap();
     (ticks / per_second, resident.unwrap().trim().parse::<f64>().unwrap() * 1024.0 / 1e6)
-}
-
-fn timed<T>(work: impl FnOnce() -> T) -> f64 {
-    let began = Instant::now();
-    work();
-    began.elapsed().as_secs_f64()
 }

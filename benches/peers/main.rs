@@ -1,5 +1,6 @@
 //! Times preheat beside its peers. `scripts/bench` runs it, and docs/performance.md has its figures.
 
+mod bloom;
 mod daemon;
 mod load;
 mod purge;
@@ -17,8 +18,10 @@ const CHANGE_ONE_PER_CENT: &str = "
     update products set stock = stock + 1 where id % 100 = 0; vacuum products;
     update products set stock = stock + 1 where id % 100 = 0; vacuum products; checkpoint";
 
+const ROUNDS: usize = 3;
+
 fn main() {
-    let parts = ["load", "purge", "daemon"];
+    let parts = ["load", "purge", "daemon", "bloom"];
     let has = |word| std::env::args().any(|argument| argument == word);
     let wants = |part| has(part) || !parts.into_iter().any(has);
     let rows =
@@ -41,6 +44,25 @@ fn main() {
     if wants("daemon") {
         daemon::run(&database);
     }
+    if wants("bloom") {
+        bloom::run(&database, rows);
+    }
+}
+
+/// How many seconds `work` takes, and its outcome.
+fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
+    let began = std::time::Instant::now();
+    let outcome = work();
+    (began.elapsed().as_secs_f64(), outcome)
+}
+
+/// Of each figure, over some rounds.
+fn medians<const N: usize>(round: impl FnMut() -> [f64; N]) -> [f64; N] {
+    let mut rounds = Vec::from_iter(std::iter::repeat_with(round).take(ROUNDS));
+    std::array::from_fn(|figure| {
+        rounds.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
+        rounds[ROUNDS / 2][figure]
+    })
 }
 
 /// Without TLS, for preheat and its peers alike.

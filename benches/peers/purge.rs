@@ -14,8 +14,8 @@ use crate::support::process::output;
 use crate::support::project::Running;
 use crate::support::redis::{Redis, Setup, programs, version};
 use crate::support::wait_for;
+use crate::{medians, timed};
 
-const ROUNDS: usize = 3;
 const CLIENTS: u64 = 32;
 /// Between the purges of a steady stream: 200 a second.
 const PACE: Duration = Duration::from_millis(5);
@@ -192,17 +192,4 @@ impl<'a> Client<'a> {
         let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
         serde_json::from_reader(self.stream.by_ref().take(length.parse().unwrap())).unwrap()
     }
-}
-
-fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
-    let (began, outcome) = (Instant::now(), work());
-    (began.elapsed().as_secs_f64(), outcome)
-}
-
-fn medians<const N: usize>(round: impl FnMut() -> [f64; N]) -> [f64; N] {
-    let mut rounds = Vec::from_iter(std::iter::repeat_with(round).take(ROUNDS));
-    std::array::from_fn(|figure| {
-        rounds.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
-        rounds[ROUNDS / 2][figure]
-    })
 }

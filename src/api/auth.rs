@@ -57,8 +57,9 @@ pub fn read_token(admin: &AdminConfig) -> Result<SecretString> {
         Token::Generated(path) => path,
     };
     let unusable = |why: &dyn std::fmt::Display| {
-        Error::permanent(format!("cannot read the token in {}: {why}", path.display()))
-            .help("the daemon makes it when it first starts, for its own user alone")
+        Error::permanent(format!("cannot read the token in {}: {why}", path.display())).help(
+            "the daemon makes it once it has opened its state database, for its own user alone",
+        )
     };
     match std::fs::read_to_string(path).map_err(|error| unusable(&error))?.trim() {
         "" => Err(unusable(&"the file is empty")),
@@ -101,7 +102,8 @@ pub(super) async fn admit(
         );
         return ([(WWW_AUTHENTICATE, "Bearer")], problem).into_response();
     };
-    if role != Role::Admin && !request.method().is_safe() {
+    let only_reads = request.method().is_safe() || request.uri().path().ends_with("/bloom/check");
+    if role != Role::Admin && !only_reads {
         return Problem::new(StatusCode::FORBIDDEN, "the reader token changes nothing")
             .into_response();
     }

@@ -26,6 +26,7 @@ pub struct Metrics {
     rows: Family<Labels, Counter>,
     keys: Family<Labels, Counter>,
     purges: Family<Labels, Counter>,
+    lookups: Family<Labels, Counter>,
     purged_keys: Counter,
     purge_seconds: Histogram,
     reload_refused: AtomicBool,
@@ -33,12 +34,13 @@ pub struct Metrics {
 
 impl Default for Metrics {
     fn default() -> Self {
-        let (runs, rows, keys, purges, purged_keys) = Default::default();
+        let (runs, rows, keys, purges, lookups, purged_keys) = Default::default();
         Self {
             runs,
             rows,
             keys,
             purges,
+            lookups,
             purged_keys,
             purge_seconds: Histogram::new(exponential_buckets(0.001, 3.0, 10)),
             reload_refused: false.into(),
@@ -60,6 +62,10 @@ impl Metrics {
         for (change, count) in keys {
             self.keys.get_or_create(&vec![job.clone(), ("change", change.into())]).inc_by(count);
         }
+    }
+
+    pub(super) fn note_lookup(&self, job: &str, outcome: &str) {
+        self.lookups.get_or_create(&vec![("job", job.into()), ("outcome", outcome.into())]).inc();
     }
 
     pub fn note_reload(&self, succeeded: bool) {
@@ -89,6 +95,7 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
     registry.register("rows", "Rows that its runs read", counted.rows.clone());
     registry.register("keys", "Keys that its runs dealt with", counted.keys.clone());
     registry.register("purges", "Purges that it answered", counted.purges.clone());
+    registry.register("lookups", "Reads through it, by their outcome", counted.lookups.clone());
     registry.register("purged_keys", "Keys that they deleted", counted.purged_keys.clone());
     registry.register("purge_seconds", "How long they took", counted.purge_seconds.clone());
 
@@ -107,6 +114,8 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
     let concern = gauge("job_concern", "1 for each reason why the job is not healthy");
     let succeeded =
         gauge("job_last_success_timestamp_seconds", "When the last run that wrote all keys began");
+    let fill = gauge("filter_fill_ratio", "The members of the last rebuild, against its capacity");
+    let wrong = gauge("filter_false_positive_ratio", "As measured at the last rebuild");
     let peak = gauge("job_next_peak_timestamp_seconds", "When the present or next peak begins");
     let at_risk = gauge("job_peak_at_risk", "Whether the job may not be ready for that peak");
     let cache_up = gauge("cache_up", "Whether the cache answers, and is this installation's");
@@ -139,6 +148,10 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
             }
             if let Some(run) = job.last_run {
                 took(vec![label.clone()], run.duration_ms as f64 / 1e3);
+                if let Some(filter) = run.filter {
+                    fill(vec![label.clone()], filter.members as f64 / filter.capacity as f64);
+                    wrong(vec![label.clone()], filter.false_positive_rate);
+                }
             }
             if let Some(time) = job.last_success {
                 succeeded(vec![label], time.timestamp() as f64);

@@ -1,8 +1,11 @@
 //! The daemon's HTTP interface. Each route is declared once, for the router and for OpenAPI.
 
 mod auth;
+mod bloom;
+mod body;
 mod events;
 mod jobs;
+mod keys;
 mod metrics;
 mod problem;
 mod purges;
@@ -32,7 +35,7 @@ pub use server::{Server, Tls};
 pub use sources::SourceView;
 pub use view::{Concern, JobState, JobView};
 
-use crate::engine::{Engine, Feed, Purger, Relay, Standing};
+use crate::engine::{Engine, Feed, Lookups, Purger, Relay, Standing};
 use crate::scheduler::Handle;
 use crate::state;
 
@@ -42,6 +45,7 @@ pub struct Api {
     pub state: state::State,
     pub scheduler: Handle,
     pub purger: Arc<Purger>,
+    pub lookups: Lookups,
     pub feed: Arc<Feed>,
     pub relay: Relay,
     pub metrics: Arc<Metrics>,
@@ -82,6 +86,10 @@ fn router(api: Live) -> Router {
         .routes(routes!(jobs::resume))
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::controls))
+        .routes(routes!(bloom::add))
+        .routes(routes!(bloom::check))
+        .routes(routes!(bloom::download))
+        .routes(routes!(keys::read))
         .routes(routes!(sources::list))
         .routes(routes!(sources::pause))
         .routes(routes!(sources::resume))

@@ -9,13 +9,10 @@ use tokio::time::Instant;
 use utoipa::{IntoParams, ToSchema};
 
 use super::jobs::no_such_job;
-use super::server::CLIENT_TIMEOUT;
+
 use super::{Problem, Shared};
 use crate::engine::{Explanation, Order, PurgeRecord, Receipt};
 use crate::model::{Actor, Mode, Result, Selector, Time};
-
-/// Room for the most keys that a purge takes, at 200 bytes each.
-const LARGEST_BODY: usize = 2 * 1024 * 1024;
 
 /// Exactly one of `keys`, `prefix`, `job` and `tags`.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
@@ -55,7 +52,7 @@ pub(super) async fn purge(
     Extension(actor): Extension<Actor>,
     body: Body,
 ) -> Result<(StatusCode, Json<Receipt>), Problem> {
-    let request = read(body).await?;
+    let request: PurgeRequest = super::body::json(body, "a purge").await?;
     let selector =
         request.selector().map_err(|error| Problem::of(StatusCode::BAD_REQUEST, error))?;
     if let Selector::Job(name) = &selector
@@ -74,21 +71,6 @@ pub(super) async fn purge(
         if receipt.pending.is_empty() { StatusCode::OK } else { StatusCode::ACCEPTED },
         Json(receipt),
     ))
-}
-
-/// Takes any content type, since `curl -d` sends a wrong one.
-async fn read(body: Body) -> Result<PurgeRequest, Problem> {
-    let bytes =
-        tokio::time::timeout(CLIENT_TIMEOUT, axum::body::to_bytes(body, LARGEST_BODY)).await;
-    let bytes = bytes
-        .map_err(|_| Problem::new(StatusCode::REQUEST_TIMEOUT, "the body took more than 10s"))?;
-    let bytes = bytes.map_err(|_| {
-        Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is cut off, or larger than 2 MiB")
-    })?;
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    serde_json::from_slice(json).map_err(|error| {
-        Problem::new(StatusCode::BAD_REQUEST, format!("the body is not a purge: {error}"))
-    })
 }
 
 #[derive(Deserialize, IntoParams)]

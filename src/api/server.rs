@@ -4,8 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::{Extension, Router};
+use axum::Router;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use parking_lot::Mutex;
@@ -13,7 +15,7 @@ use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
@@ -23,8 +25,11 @@ use super::Live;
 use crate::config::{AdminConfig, Identity};
 use crate::model::{Error, Result};
 
-/// Open at once. It leaves room under the usual limit of 1,024 files.
-const CONNECTIONS: usize = 768;
+/// Open at once, if the limit on files allows. A stampede comes with one for each reader.
+const CONNECTIONS: u64 = 16_384;
+/// Files that are left for the databases and the caches.
+const OTHER_FILES: u64 = 256;
+const BACKLOG: u32 = 4096;
 /// For a TLS handshake, for a request's headers, and for its body. It also ends idle connections.
 pub(super) const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_HEAD: usize = 64 * 1024;
@@ -54,7 +59,14 @@ impl Server {
                 .help("stop the daemon that is running, or set another `listen` under [admin]")
         };
         let tls = Mutex::new(Tls::load(admin)?);
-        let listener = TcpListener::bind(admin.listen).await.map_err(cannot_listen)?;
+        let listen = || {
+            let socket =
+                if admin.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(admin.listen)?;
+            socket.listen(BACKLOG)
+        };
+        let listener = listen().map_err(cannot_listen)?;
         Ok(Self { address: listener.local_addr().map_err(cannot_listen)?, listener, tls })
     }
 
@@ -74,12 +86,14 @@ impl Server {
     }
 
     async fn accept(&self, router: Router, closing: CancellationToken) {
-        let mut connections = JoinSet::new();
+        let files = rlimit::increase_nofile_limit(2 * CONNECTIONS).unwrap_or(1024);
+        let (mut connections, most) =
+            (JoinSet::new(), files.saturating_sub(OTHER_FILES).clamp(16, CONNECTIONS));
         loop {
             let (stream, peer) = tokio::select! {
                 () = closing.cancelled() => break,
                 Some(_) = connections.join_next() => continue,
-                accepted = self.listener.accept(), if connections.len() < CONNECTIONS => match accepted {
+                accepted = self.listener.accept(), if connections.len() < most as usize => match accepted {
                     Ok(accepted) => accepted,
                     Err(error) => {
                         tracing::warn!("cannot accept a connection: {error}");
@@ -93,13 +107,13 @@ impl Server {
             #[cfg(target_os = "linux")]
             let _ = socket2::SockRef::from(&stream).set_tcp_user_timeout(Some(3 * CLIENT_TIMEOUT));
             let (router, Tls(tls), closing) =
-                (router.clone().layer(Extension(peer)), self.tls.lock().clone(), closing.clone());
+                (router.clone(), self.tls.lock().clone(), closing.clone());
             connections.spawn(async move {
                 match tls {
-                    None => converse(stream, router, closing).await,
+                    None => converse(stream, peer, router, closing).await,
                     Some(tls) => {
                         if let Ok(Ok(stream)) = timeout(CLIENT_TIMEOUT, tls.accept(stream)).await {
-                            converse(stream, router, closing).await;
+                            converse(stream, peer, router, closing).await;
                         }
                     }
                 }
@@ -111,14 +125,18 @@ impl Server {
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    peer: SocketAddr,
     router: Router,
     closing: CancellationToken,
 ) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(CLIENT_TIMEOUT).max_buf_size(LARGEST_HEAD);
-    let mut connection = std::pin::pin!(
-        http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
-    );
+    let routes = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: hyper::Request<Incoming>| {
+        request.extensions_mut().insert(peer);
+        routes.call(request)
+    });
+    let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(stream), service));
     if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();
         _ = connection.await;

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::Api;
 
 use crate::model::{Job, Report, Result, Status, Time};
-use crate::scheduler::{Insight, NextPeak, is_stale, next_due};
+use crate::scheduler::{Insight, NextPeak, Outage, is_stale, next_due};
 use crate::state::{JobRecord, Tenure};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -147,8 +147,14 @@ impl Api {
         let cache_down = self.engine.standing(&job.cache).is_down();
         let source_down = self.engine.source(job).breaker().open.is_some();
         let running = view.current_run.as_ref().map(|run| run.started_at);
-        let next_peak =
-            NextPeak::of(job, &record, outlook, running, cache_down || source_down, now);
+        let next_peak = NextPeak::of(
+            job,
+            &record,
+            outlook,
+            running,
+            Outage { source: source_down, cache: cache_down },
+            now,
+        );
         let concerns = [
             (Concern::Paused, is_paused),
             (Concern::Stale, is_stale(job, &record, now)),

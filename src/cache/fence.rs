@@ -221,20 +221,24 @@ impl Gate<'_> {
     }
 
     pub async fn verdict(&self, script: Cmd) -> Result<Passage, Fault> {
-        match self.node.ask_one::<String>(script).await?.as_str() {
+        self.read(&self.node.ask_one::<String>(script).await?).await
+    }
+
+    /// What a script's answer means.
+    pub async fn read(&self, verdict: &str) -> Result<Passage, Fault> {
+        match verdict {
             "done" => Ok(Passage::Done),
             "behind" => Ok(Passage::Behind),
-            "evicted" => {
-                let message = format!(
-                    "{} evicted a large collection while it was being built",
-                    self.node.address
-                );
-                let help = "raise `maxmemory`: the old and the new value have to fit together";
-                Err(Fault::Final(Error::passing(message).help(help)))
-            }
+            "evicted" => Err(evicted(self.node)),
             _ => Err(fallen(self.node).await),
         }
     }
+}
+
+pub(super) fn evicted(node: &Node) -> Fault {
+    let message = format!("{} evicted a large value while it was being built", node.address);
+    let help = "raise `maxmemory`: the old and the new value have to fit together";
+    Fault::Final(Error::passing(message).help(help))
 }
 
 /// Why `node` lacks a job's fence.

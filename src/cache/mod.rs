@@ -8,10 +8,12 @@ mod commit;
 mod compare;
 mod fault;
 mod fence;
+mod filter;
 mod node;
 mod pieces;
 mod publish;
 mod purge;
+mod read;
 mod slot;
 mod staged;
 mod stamp;
@@ -28,6 +30,7 @@ use parking_lot::Mutex;
 pub use commit::Write;
 pub use compare::{Care, Pace};
 pub use fence::{Epochs, Fence, Pass, Passage};
+pub use filter::{ADD, Anchor, CHECK, Loading, Occupant, Staged};
 pub use node::NodeId;
 pub use purge::{Mark, Stroke};
 pub use stamp::{Claimed, Heartbeat, Stamped};
@@ -130,11 +133,35 @@ impl Cache {
     where
         F: Future<Output = Result<Vec<T>, Fault>>,
     {
+        self.scatter_after(&BACKOFF, keys, work).await
+    }
+
+    /// Runs `work` on the primary of `key`.
+    async fn at_home<T, F>(&self, key: &[u8], work: impl Fn(Arc<Node>) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let work = &work;
+        self.retrying(
+            |topology| async move { work(topology.split(&[key])?.swap_remove(0).0).await },
+        )
+        .await
+    }
+
+    async fn scatter_after<T, F>(
+        &self,
+        backoff: &[Duration],
+        keys: &[&[u8]],
+        work: impl Fn(Arc<Node>, Vec<usize>) -> F,
+    ) -> Result<Vec<T>>
+    where
+        F: Future<Output = Result<Vec<T>, Fault>>,
+    {
         if keys.is_empty() {
             return Ok(Vec::new());
         }
         let work = &work;
-        self.retrying(|topology| async move {
+        self.retrying_after(backoff, |topology| async move {
             let shares = topology.split(keys)?;
             let order: Vec<usize> = shares.iter().flat_map(|(_, share)| share).copied().collect();
             let answers = try_join_all(shares.into_iter().map(|(node, share)| work(node, share)));

@@ -5,7 +5,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, Value};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
 
 use super::fault::Fault;
 
@@ -27,6 +27,7 @@ pub(super) struct Node {
     client: Client,
     permits: Semaphore,
     idle: Mutex<Vec<MultiplexedConnection>>,
+    shared: OnceCell<MultiplexedConnection>,
 }
 
 impl Node {
@@ -39,6 +40,7 @@ impl Node {
             client,
             permits: Semaphore::new(CONNECTIONS),
             idle: Mutex::default(),
+            shared: OnceCell::new(),
         }
     }
 
@@ -105,15 +107,24 @@ impl Node {
         let idle = self.idle.lock().pop();
         let connection = match idle {
             Some(connection) => connection,
-            None => {
-                let config = AsyncConnectionConfig::new()
-                    .set_connection_timeout(Some(CONNECT_TIMEOUT))
-                    .set_response_timeout(Some(RESPONSE_TIMEOUT));
-                let connecting = self.client.get_multiplexed_async_connection_with_config(&config);
-                connecting.await.map_err(|error| Fault::of_client(&self.address, &error))?
-            }
+            None => self.connect().await?,
         };
         Ok(Link { node: self, connection, _permit: permit })
+    }
+
+    /// As [`Self::ask`], for readers who are waiting. They share one more connection, so that their
+    /// commands travel together and wait for no run.
+    pub async fn ask_shared(&self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
+        let connection = self.shared.get_or_try_init(|| self.connect()).await?.clone();
+        Link { node: self, connection, _permit: None }.ask(commands).await
+    }
+
+    async fn connect(&self) -> Result<MultiplexedConnection, Fault> {
+        let config = AsyncConnectionConfig::new()
+            .set_connection_timeout(Some(CONNECT_TIMEOUT))
+            .set_response_timeout(Some(RESPONSE_TIMEOUT));
+        let connecting = self.client.get_multiplexed_async_connection_with_config(&config);
+        connecting.await.map_err(|error| Fault::of_client(&self.address, &error))
     }
 }
 

@@ -18,16 +18,10 @@ impl Cache {
         let stream = &format!("{}:invalidations", self.namespace);
         let kept =
             if events.iter().any(|(_, json)| json.len() > LARGE) { KEPT_IF_LARGE } else { KEPT };
-        let tops = self
-            .scatter(&[stream.as_bytes()], |node, _| async move {
-                Ok(vec![
-                    node.ask_one(
-                        cmd("EVAL").arg(PUBLISH).arg(1).arg(stream).arg(kept).arg(events).take(),
-                    )
-                    .await?,
-                ])
-            })
-            .await?;
-        Ok(tops[0])
+        self.at_home(stream.as_bytes(), |node| async move {
+            node.ask_one(cmd("EVAL").arg(PUBLISH).arg(1).arg(stream).arg(kept).arg(events).take())
+                .await
+        })
+        .await
     }
 }

@@ -10,7 +10,7 @@ use super::commit::unlink;
 use super::fault::Fault;
 use super::node::{Node, NodeId, command_over};
 use super::survey::glob_of;
-use crate::model::{Entries, Result};
+use crate::model::{Entries, Result, Twin};
 
 const RECORD: &str = include_str!("record.lua");
 const MARK: &str = include_str!("mark.lua");
@@ -94,7 +94,19 @@ impl Cache {
         Ok(())
     }
 
-    /// Does the same to every key that starts with `prefix` and is `wanted`, with one cursor on
+    /// Deletes what each of `twins` has for each of `keys`.
+    pub async fn strike_twins(&self, twins: &[&Twin], keys: &[&[u8]]) -> Result<()> {
+        let all: Vec<_> =
+            twins.iter().flat_map(|twin| keys.iter().filter_map(|key| twin.of(key))).collect();
+        self.strike(
+            Stroke::Delete,
+            &Vec::from_iter(all.iter().map(Vec::as_slice)),
+            &AtomicU64::new(0),
+        )
+        .await
+    }
+
+    /// Does as [`Self::strike`] to every key that starts with `prefix` and is `wanted`, with one cursor on
     /// each primary. A purge first drops that primary's purge fence. A primary that is away stops
     /// no other, and makes this fail.
     pub async fn strike_under(

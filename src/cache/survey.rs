@@ -77,6 +77,17 @@ impl Cache {
         Ok(sum("used_memory", |_| true).map(|used_memory| Memory { used_memory, maxmemory }))
     }
 
+    /// Whether a primary is full and evicts, as far as the user may ask.
+    pub async fn is_crowded(&self) -> Result<bool> {
+        let nodes = self.everywhere(|node| async move { info(&node, "memory").await }).await?;
+        Ok(nodes.into_iter().flatten().any(|info| {
+            let [used, limit] =
+                ["used_memory", "maxmemory"].map(|field| info.get(field)?.parse::<u64>().ok());
+            info.get("maxmemory_policy").is_some_and(|policy| policy != "noeviction")
+                && used.zip(limit).is_some_and(|(used, limit)| limit > 0 && used >= limit / 4 * 3)
+        }))
+    }
+
     /// The eviction policy of a primary that may evict keys without a TTL, if the user may ask.
     pub async fn policy_that_evicts_all(&self) -> Result<Option<String>> {
         let nodes = self.everywhere(|node| async move { info(&node, "memory").await }).await?;

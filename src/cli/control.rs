@@ -86,6 +86,13 @@ pub(super) async fn resume(context: &Context, choice: Choice) -> Result<Exit, St
                 .send(client.request(Method::POST, &["sources", &source.name, "resume"], &[]))
                 .await?;
         }
+    } else if !choice.jobs.is_empty() {
+        let sources: Vec<SourceView> = Client::new(context)?.get(&["sources"]).await?;
+        for SourceView { name, .. } in sources.iter().filter(|source| source.paused) {
+            context.output.note(format_args!(
+                "source `{name}` stays paused until `preheat resume --source {name}`"
+            ));
+        }
     }
     each(context, choice, "resume", &[]).await
 }

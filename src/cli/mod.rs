@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bloom;
 mod check;
 mod client;
 mod control;
@@ -56,6 +57,9 @@ enum Command {
     Check(check::Arguments),
     /// List the coming runs
     Schedule(schedule::Arguments),
+    /// What applications need to use Bloom filters
+    #[command(subcommand)]
+    Bloom(bloom::Command),
     /// Run the daemon on a sample shop and a private Redis
     Demo,
     /// Show the daemon's jobs
@@ -175,6 +179,7 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit, Stop> {
         Command::Schedule(arguments) => schedule::run(context, arguments).await,
         Command::Completions { shell } => Ok(manual::completions(shell)),
         Command::Man { folder } => manual::man(&folder),
+        Command::Bloom(command) => Ok(bloom::run(context, command)),
         Command::Demo => demo::run(context).await,
         Command::Status(arguments) => status::status(context, arguments).await,
         Command::Runs { job } => status::runs(context, job).await,

@@ -7,7 +7,7 @@ use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 
 use anstyle::{AnsiColor, Style};
-use indicatif::HumanCount;
+use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
 use tabwriter::TabWriter;
 
@@ -149,6 +149,13 @@ pub(super) fn summary(report: &Report) -> String {
         .chain(if_any)
         .map(|(count, what)| format!("{} {what}", HumanCount(count)))
         .collect();
+    let filter = report.filter.map(|filter| {
+        let (members, bytes) = (HumanCount(filter.members), HumanBytes(filter.bytes));
+        format!(
+            "{members} members in {bytes}, {:.3}% false positives",
+            filter.false_positive_rate * 100.0
+        )
+    });
     let color = match report.status {
         Status::Ok => GREEN,
         Status::Held | Status::Running => YELLOW,
@@ -161,7 +168,7 @@ pub(super) fn summary(report: &Report) -> String {
         report.duration_ms as f64 / 1000.0,
         HumanCount(report.counts.rows),
         if report.counts.rows == 1 { "row" } else { "rows" },
-        counts.join(", "),
+        filter.unwrap_or_else(|| counts.join(", ")),
     )
 }
 

@@ -4,9 +4,12 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::section::{Section, Value, flag, text, texts, whole};
-use super::{CacheConfig, Database, Level, Location, SourceConfig, duration, schedule};
+use super::{
+    CacheConfig, Database, Level, Location, SourceConfig, duration, filter, lookup, schedule,
+};
 use crate::model::{
-    Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Template, Time, closest,
+    Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Template, Time,
+    closest, same_columns,
 };
 
 const DEFAULT_HOLD: Duration = Duration::from_secs(5 * 60);
@@ -54,14 +57,17 @@ impl<'a> Reader<'a> {
             Query::parse(text(value)?, dialect)
         });
         let key = section.required("key", "\"product:{id}\"", |value| self.key(value));
-        let key_type = if section.has("type") { None } else { Some(KeyType::String) };
-        let key_type = section.optional("type", parse_type).or(key_type);
+        let kind = if section.has("type") { None } else { Some(Type::Keys(KeyType::String)) };
+        let kind = section.optional("type", parse_type).or(kind);
+        let filter = Some(filter::read(section)).filter(|_| kind == Some(Type::Bloom));
         let value = section.optional("value", |value| text(value)?.parse());
         let score = section.optional("score", column);
         let omit = section.optional("omit", texts).unwrap_or_default();
         let tags =
             section.optional("tags", |value| texts(value)?.iter().map(|tag| tag.parse()).collect());
-        let expiry = expiry(section);
+        let expiry = expiry(section, filter.is_some());
+        let lookup = lookup::read(section, key.as_ref(), dialect, self.namespace);
+        let backup = lookup::backup(section, key.as_ref(), expiry, |value| self.key(value));
         let (schedule, peaks, zone) = self.schedules.read(section, expiry);
         let priority = section.optional("priority", |value| whole(value, -1_000_000..=1_000_000));
         let after = section.optional("after", texts).unwrap_or_default();
@@ -72,12 +78,16 @@ impl<'a> Reader<'a> {
             section.optional("hold", |value| duration::or_word("manual", duration::any, value));
         let hold = hold.unwrap_or(Some(DEFAULT_HOLD)).map_or(HoldFor::Manual, HoldFor::Time);
 
-        if let Some(key_type) = key_type {
-            check_type(section, key_type);
+        if let Some(kind) = kind {
+            check_type(section, kind);
         }
         warn_of_slips(section, key.as_ref(), value.as_ref());
         if let Some(key) = &key {
-            self.claim_shape(section, name, cache_address.clone(), key);
+            self.claim_shape(section, "key", name, cache_address.clone(), key);
+            filter.inspect(|_| filter::check_key(section, key));
+        }
+        if let Some(backup) = &backup {
+            self.claim_shape(section, "backup", name, cache_address.clone(), backup.key.template());
         }
         // A mistake elsewhere must not hide a missing column, so the job is put together from
         // whatever is valid. With any mistake, the catalog is refused all the same.
@@ -89,7 +99,14 @@ impl<'a> Reader<'a> {
             cache_address,
             query: query?,
             key: key?,
-            key_type: key_type.unwrap_or(KeyType::String),
+            key_type: if let Some(Type::Keys(key_type)) = kind {
+                key_type
+            } else {
+                KeyType::String
+            },
+            filter,
+            lookup,
+            backup,
             value,
             score,
             omit,
@@ -110,6 +127,12 @@ impl<'a> Reader<'a> {
                 section.report(Level::Error, mismatch.setting, mismatch.error);
             }
         }
+        let looked_up = job.lookup.as_ref().and_then(|lookup| lookup.query.blank().columns());
+        if let Some(Err(error)) =
+            job.query.columns().zip(looked_up).map(|(all, one)| same_columns(all, one))
+        {
+            section.report(Level::Error, "lookup", error);
+        }
         Some(job)
     }
 
@@ -129,13 +152,20 @@ impl<'a> Reader<'a> {
     }
 
     /// Two jobs with one shape of key would overwrite and prune each other's keys.
-    fn claim_shape(&mut self, section: &Section, job: &str, cache: String, key: &Template) {
-        let claim = (job.to_owned(), section.location("key"));
+    fn claim_shape(
+        &mut self,
+        section: &Section,
+        setting: &str,
+        job: &str,
+        cache: String,
+        key: &Template,
+    ) {
+        let claim = (job.to_owned(), section.location(setting));
         let (owner, at) = self.shapes.entry((cache, key.literals().to_vec())).or_insert(claim);
         if owner != job {
             let error = Error::permanent(format!("has the same shape as the key of job `{owner}`"));
             section.error(
-                "key",
+                setting,
                 error.help(format!("give each job its own prefix; the other is at {at}")),
             );
         }
@@ -178,14 +208,19 @@ fn choose<'a, T>(
     }
 }
 
-fn expiry(section: &mut Section) -> Option<Expiry> {
-    let ttl = section.required("ttl", "\"1h\", or \"never\"", |value| {
+/// A filter need not say, and then never expires.
+fn expiry(section: &mut Section, is_filter: bool) -> Option<Expiry> {
+    if !is_filter {
+        section.demand("ttl", "\"1h\", or \"never\"");
+    }
+    let ttl = section.optional("ttl", |value| {
         if value.as_integer().is_some_and(|number| matches!(number.as_str(), "-1" | "0")) {
             return Err(Error::permanent("is not a duration")
                 .help("for keys that do not expire, write \"never\""));
         }
         duration::or_word("never", duration::positive, value)
     });
+    let ttl = ttl.or((is_filter && !section.has("ttl")).then_some(None));
     let jitter = section.optional("jitter", |value| {
         let percent = value.as_str().and_then(|text| text.trim().strip_suffix('%'));
         match percent.and_then(|number| number.trim().parse::<f64>().ok()) {
@@ -233,32 +268,51 @@ fn warn_of_slips(section: &Section, key: Option<&Template>, value: Option<&Templ
     }
 }
 
-/// Refuses the settings that `key_type` would ignore, and asks for those that it needs.
-fn check_type(section: &Section, key_type: KeyType) {
-    let refuse = |key: &str, why: &str, help: &str| {
-        if section.has(key) {
+/// A job's `type`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Type {
+    Keys(KeyType),
+    Bloom,
+}
+
+/// Refuses the settings that a job of this `kind` would ignore, and asks for those that it needs.
+fn check_type(section: &Section, kind: Type) {
+    let refuse = |keys: &[&str], why: &str, help: &str| {
+        for key in keys.iter().filter(|key| section.has(key)) {
             section.error(key, Error::permanent(why).help(help));
         }
     };
-    match key_type {
-        KeyType::Zset => section.demand("score", "\"column\""),
-        _ => refuse("score", "is only for sorted sets", "remove it, or set type = \"zset\""),
+    match kind {
+        Type::Keys(KeyType::Zset) => section.demand("score", "\"column\""),
+        _ => refuse(&["score"], "is only for sorted sets", "remove it, or set type = \"zset\""),
     }
-    if key_type == KeyType::Hash {
-        refuse("value", "is not for hashes", "choose the fields in the query, or with `omit`");
+    match kind {
+        Type::Bloom => {
+            refuse(&["omit", "tags", "lookup", "backup"], "is not for filters", "remove it")
+        }
+        _ => refuse(&filter::SETTINGS, "is only for filters", "remove it, or set type = \"bloom\""),
+    }
+    if kind == Type::Keys(KeyType::Hash) {
+        refuse(&["value"], "is not for hashes", "choose the fields in the query, or with `omit`");
     } else if section.has("value") {
-        refuse("omit", "does nothing beside `value`", "keep one");
+        refuse(&["omit"], "does nothing beside `value`", "keep one");
+    }
+    if kind != Type::Keys(KeyType::String) {
+        refuse(&["missing_value"], "is only for strings", "remove it");
     }
 }
 
-fn parse_type(value: &Value) -> Result<KeyType> {
+fn parse_type(value: &Value) -> Result<Type> {
     let typed = text(value)?.trim();
-    KeyType::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(typed)).ok_or_else(
-        || {
-            Error::permanent(format!("is `{typed}`, which is no type"))
-                .help(format!("the types are {}", KeyType::ALL.map(KeyType::name).join(", ")))
-        },
-    )
+    let mut all = KeyType::ALL
+        .map(|it| (it.name(), Type::Keys(it)))
+        .into_iter()
+        .chain([("bloom", Type::Bloom)]);
+    let names = Vec::from_iter(all.clone().map(|(name, _)| name)).join(", ");
+    all.find_map(|(name, kind)| name.eq_ignore_ascii_case(typed).then_some(kind)).ok_or_else(|| {
+        Error::permanent(format!("is `{typed}`, which is no type"))
+            .help(format!("the types are {names}"))
+    })
 }
 
 /// A column's name, with or without the braces that it has in a template.

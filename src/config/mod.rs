@@ -7,7 +7,9 @@ mod admin;
 mod duration;
 mod endpoint;
 mod file;
+mod filter;
 mod job;
+mod lookup;
 mod order;
 mod problem;
 mod schedule;
@@ -29,7 +31,7 @@ pub use problem::{Level, Location, Problem};
 pub use schedule::parse_time;
 pub use webhook::WebhookConfig;
 
-use crate::model::{Error, Job, Result, Time};
+use crate::model::{Error, Job, Result, Time, Twin};
 use file::File;
 use problem::Problems;
 use section::{Section, count, text};
@@ -90,6 +92,12 @@ impl Catalog {
 
         let (locations, names) =
             (problems.take_locations(), Vec::from_iter(jobs.iter().map(|(name, _)| name.clone())));
+        for job in jobs.iter().filter_map(|(_, job)| job.as_ref()) {
+            if let Some(error) = lookup::check_guard(job, &jobs) {
+                let location = locations.get(&format!("jobs.{}.guard", job.name)).cloned();
+                problems.error(error.within(format_args!("job `{}`", job.name)), location);
+            }
+        }
         let mut readable: Vec<_> = jobs.iter_mut().filter_map(|(_, job)| job.as_mut()).collect();
         for (job, error) in order::settle(&mut readable, &names) {
             let location = locations.get(&format!("jobs.{job}.after")).cloned();
@@ -148,6 +156,11 @@ impl Catalog {
             true => rivals.iter().any(|other| other.outbids(job, key)),
             false => self.jobs.iter().any(|other| other.outbids(job, key)),
         }
+    }
+
+    /// The twins of all jobs that write to `cache`.
+    pub fn twins(&self, cache: &str) -> Vec<&Twin> {
+        self.jobs.iter().filter(|job| job.cache == cache).flat_map(|job| job.twins()).collect()
     }
 
     /// What every key of preheat's own starts with.

@@ -72,11 +72,18 @@ impl<'a> Section<'a> {
     }
 
     /// Reads the table under `key`, if there is one.
-    pub fn child(&mut self, key: &'static str, read: impl FnOnce(&mut Self)) {
-        let Some(table) = self.ask(key) else { return };
-        if self.enter(table, key, &format!("[{key}]"), read).is_none() {
-            self.error(key, Error::permanent("is not a table").help(format!("write [{key}]")));
+    pub fn child<T>(&mut self, key: &'static str, read: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let (table, path) = (self.ask(key)?, format!("{}{key}", self.path));
+        let name = if self.path.is_empty() { format!("[{key}]") } else { format!("`{key}`") };
+        let item = self.enter(table, &path, &format!("{}{name}", self.subject), read);
+        if item.is_none() {
+            self.error(
+                key,
+                Error::permanent("is not a table")
+                    .help(format!("write its settings below [{path}]")),
+            );
         }
+        item
     }
 
     /// Reads each table in the list under `key`. One table stands for a list of one.

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::api::{Api, Live, Metrics, Server, Tls, Tokens};
 use crate::cache::Heartbeat;
 use crate::config::{Catalog, Level, Problem};
-use crate::engine::{Engine, Feed, Purger, Relay};
+use crate::engine::{Engine, Feed, Lookups, Purger, Relay};
 use crate::model::Result;
 use crate::scheduler::Handle;
 use crate::state::State;
@@ -35,6 +35,7 @@ impl Generation {
     ) -> Result<Self> {
         let api = Arc::new(Api {
             purger: Purger::start(engine.clone(), state.clone()),
+            lookups: Lookups::new(engine.clone(), &state),
             feed: Arc::new(Feed::open(state.clone()).await?),
             relay: Relay::to_all(engine.clone(), state.clone()).await?,
             metrics: Arc::new(Metrics::default()),
@@ -105,6 +106,7 @@ impl Generation {
         let api = Arc::new(Api {
             purger: old.purger.successor(engine.clone()),
             closing: if keeps_streams { old.closing.clone() } else { closing.child_token() },
+            lookups: Lookups::new(engine.clone(), &old.state),
             state: old.state.clone(),
             scheduler: old.scheduler.clone(),
             feed: old.feed.clone(),

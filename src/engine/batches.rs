@@ -7,7 +7,7 @@ use futures_util::Stream;
 use super::groups::Groups;
 use super::index::Sighting;
 use super::refresh::{Known, Refresh};
-use crate::model::{Entries, Error, Expiry, Renderer, Result, Rows, Ttl};
+use crate::model::{Backup, Entries, Error, Expiry, Renderer, Result, Rows, Ttl};
 use crate::source::Reading;
 
 pub(super) struct Batch {
@@ -25,6 +25,25 @@ pub(super) struct Batch {
 impl Batch {
     pub fn ttl(&self, index: usize) -> Ttl {
         self.expiry.ttl(self.ordinal + index as u64, self.seed)
+    }
+
+    /// The same values under the keys of their backups.
+    pub fn backups(&self, backup: &Backup) -> Self {
+        let mut entries = Entries::default();
+        for entry in self.entries.iter() {
+            let key = backup.key.of(entry.key()).unwrap_or_default();
+            entries.push(|words| {
+                [&key[..]].into_iter().chain(entry.parts()).for_each(|word| words.push(word))
+            });
+        }
+        entries.tags = self.entries.tags.clone();
+        Self {
+            entries,
+            new: self.new.clone(),
+            new_tags: Vec::new(),
+            expiry: backup.expiry,
+            ..*self
+        }
     }
 
     pub fn new_tags(&self) -> impl Iterator<Item = &[u8]> {
@@ -138,7 +157,9 @@ impl<'a> Batches<'a> {
                 }
             }
         }
-        self.known.sample.offer(&entries);
+        if self.refresh.only.is_none() {
+            entries.iter().for_each(|entry| self.known.sample.offer(entry.key()));
+        }
         let tags = self.known.tags.sight(entries.tags.iter());
         let new_tags = (0..tags.len()).filter(|&index| tags[index] == Sighting::New).collect();
         Ok(Batch {

@@ -7,7 +7,7 @@ use chrono::Utc;
 use tokio::time::sleep;
 
 use super::{Engine, Standing};
-use crate::model::{Job, Result};
+use crate::model::{Job, Loss, Result, Words};
 use crate::state::{State, Tenure};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -30,7 +30,7 @@ impl Engine {
                 // Servers that are away are reported by others.
                 for (job, epoch) in std::mem::take(&mut suspects) {
                     if self.lacks_keys(state, job).await == Ok(Some(epoch))
-                        && state.note_eviction(&job.name, epoch).await == Ok(true)
+                        && state.note_loss(&job.name, epoch, Loss::Evicted).await == Ok(true)
                     {
                         tracing::warn!(
                             job = job.name,
@@ -55,13 +55,20 @@ impl Engine {
         }
         let record = state.record(&job.name).await?;
         let should_be_there = record.tenure == Tenure::Free
+            && !record
+                .pause
+                .max(self.source(job).pause())
+                .is_some_and(|pause| pause.holds_at(Utc::now()))
             && record.history.is_about(job)
             && record.loss(Utc::now()).is_none()
             && record.history.filled.is_some_and(|filled| filled.lives_at(Utc::now() + TICK));
         if !should_be_there {
             return Ok(None);
         }
-        let sample = state.sample(&job.name).await?;
+        let sample = match job.filter {
+            Some(_) => Words::from_iter([job.key.prefix().as_bytes()]),
+            None => state.sample(&job.name).await?,
+        };
         let there = self.caches[&job.cache].exist(&Vec::from_iter(sample.iter())).await?;
         let missing = there.iter().filter(|there| !**there).count();
         Ok((missing * TOLERATED > there.len()).then_some(record.epoch))

@@ -71,7 +71,7 @@ impl Engine {
         {
             ttl = ttl.or(cache.ttl(key.as_bytes()).await?);
         }
-        let comparison = match job {
+        let comparison = match job.filter(|job| job.filter.is_none()) {
             Some(job) => Some(self.compare_one(job, key).await),
             None => None,
         };
@@ -97,7 +97,7 @@ impl Engine {
             (History::default(), Preview::new(0), watch::Sender::default());
         let keys = HashMap::from([(key.into(), Want::Load)]);
         let loading = Refresh::of(self, job, None, &history, Effect::Preview(&preview), &counts)
-            .load_only(self, &keys);
+            .load_only(&keys);
         let too_slow = |_| Error::passing("the source did not answer within 10s");
         tokio::select! {
             biased;

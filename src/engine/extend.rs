@@ -7,7 +7,7 @@ use chrono::Utc;
 
 use super::Engine;
 use super::ledger::Log;
-use crate::model::{Entries, Expiry, Job, Result, Time, Ttl};
+use crate::model::{Entries, Expiry, Job, Result, Time};
 use crate::state::{Book, State};
 
 /// Each key takes a script two commands.
@@ -23,10 +23,7 @@ impl Engine {
         while let Some(keys) = listing.next(&mut index).await? {
             for keys in Vec::from_iter(keys.iter().filter(|key| !is_anothers(key))).chunks(BATCH) {
                 let ttl = (until - Utc::now()).to_std().unwrap_or_default();
-                let millis = |ordinal| match (Expiry::After { ttl, jitter }).ttl(ordinal, seed) {
-                    Ttl::Millis(millis) => millis,
-                    Ttl::Never => 0,
-                };
+                let millis = |ordinal| Expiry::After { ttl, jitter }.ttl(ordinal, seed).millis();
                 let ttls: Vec<_> = ordinals.by_ref().take(keys.len()).map(millis).collect();
                 self.caches[&job.cache].extend(keys, &ttls).await?;
             }

@@ -5,13 +5,11 @@
 //! budget, a 256th of the job, and its largest key.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
 
 use hashbrown::{HashMap, HashSet};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::scratch::{Scratch, Stretch};
 use crate::model::words::{frame, unframe};
 use crate::model::{Entries, Entry, Error, KeyType, Renderer, Result, Words};
 
@@ -28,16 +26,15 @@ pub(super) struct Groups {
     tagged: bool,
     partitions: Vec<Partition>,
     in_memory: usize,
-    /// It has no name, so it goes when the process does. And its length.
-    file: Option<(File, u64)>,
+    file: Scratch,
 }
 
 /// Framed words: for each row its key, its score if it has one, its member, and in a job with
 /// tags one word of all its tags, each framed.
 #[derive(Clone, Default)]
 struct Partition {
-    /// Where its earlier rows are in the file, and how long each stretch is.
-    spilled: Vec<(u64, usize)>,
+    /// Where its earlier rows are in the file.
+    spilled: Vec<Stretch>,
     tail: Vec<u8>,
     size: u64,
 }
@@ -49,7 +46,7 @@ impl Groups {
             tagged,
             partitions: vec![Partition::default(); PARTITIONS],
             in_memory: 0,
-            file: None,
+            file: Scratch::default(),
         }
     }
 
@@ -72,7 +69,7 @@ impl Groups {
                 .help("spread them over several keys"));
         }
         if self.in_memory > BUDGET {
-            self.spill().map_err(file_error)?;
+            self.spill()?;
         }
         Ok(())
     }
@@ -85,7 +82,7 @@ impl Groups {
             while rows.len() < STEP
                 && let Some(partition) = self.partitions.pop()
             {
-                self.read(&partition, &mut rows).map_err(file_error)?;
+                self.read(&partition, &mut rows)?;
             }
             let batches = assemble(self.key_type, self.tagged, &rows)?;
             Ok((batches, Some(self).filter(|groups| !groups.partitions.is_empty())))
@@ -93,30 +90,17 @@ impl Groups {
         assembling.await.map_err(Error::permanent)?
     }
 
-    fn spill(&mut self) -> io::Result<()> {
-        let (file, length) = match &mut self.file {
-            Some(open) => open,
-            none => none.insert((tempfile::tempfile()?, 0)),
-        };
+    fn spill(&mut self) -> Result<()> {
         for partition in self.partitions.iter_mut().filter(|partition| !partition.tail.is_empty()) {
-            let tail = std::mem::take(&mut partition.tail);
-            file.write_all(&tail)?;
-            partition.spilled.push((*length, tail.len()));
-            *length += tail.len() as u64;
+            partition.spilled.push(self.file.write(&std::mem::take(&mut partition.tail))?);
         }
         self.in_memory = 0;
         Ok(())
     }
 
-    fn read(&self, partition: &Partition, rows: &mut Vec<u8>) -> io::Result<()> {
+    fn read(&self, partition: &Partition, rows: &mut Vec<u8>) -> Result<()> {
         rows.reserve(partition.size as usize);
-        if let Some((file, _)) = &self.file {
-            for &(offset, length) in &partition.spilled {
-                let start = rows.len();
-                rows.resize(start + length, 0);
-                file.read_exact_at(&mut rows[start..], offset)?;
-            }
-        }
+        partition.spilled.iter().try_for_each(|stretch| self.file.read(*stretch, rows))?;
         rows.extend_from_slice(&partition.tail);
         Ok(())
     }
@@ -181,13 +165,4 @@ fn write_value(key_type: KeyType, mut parts: Vec<&[u8]>, words: &mut Words) {
         KeyType::List | KeyType::String | KeyType::Hash => {}
     }
     parts.into_iter().for_each(|part| words.push(part));
-}
-
-fn file_error(error: io::Error) -> Error {
-    let folder = std::env::temp_dir();
-    Error::passing(format!(
-        "cannot keep the rows of a large collection in {}: {error}",
-        folder.display()
-    ))
-    .help("make room there, or name another folder in TMPDIR")
 }

@@ -4,7 +4,7 @@
 //! that were purged after it began, and those go to the next narrowed read. So of two reads of a
 //! key, only the later one writes it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::tail::{Step, Tail};
 use crate::cache::{Cache, Fence, Pass};
 use crate::model::{Job, Mode, Purged, Reach, Result, Selector};
-use crate::state::{JobRecord, Logged, State};
+use crate::state::{JobRecord, Loads, Logged, State};
 
 /// A full read leaves at most this many keys to narrowed ones. Beyond that, another follows it.
 const MOST_LEFT: usize = 2 * Selector::LIMIT;
@@ -26,6 +26,8 @@ pub(super) enum Lane {
 /// Why a key is to be read again, which decides what happens if that yields no value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Want {
+    /// Only readers want it. If the cache can answer them by now, it is not read at all.
+    Serve,
     /// Nothing.
     Load,
     /// It is removed if it has no row.
@@ -38,6 +40,8 @@ pub(super) enum Want {
 #[derive(Default)]
 pub(super) struct Round {
     pub keys: HashMap<Vec<u8>, Want>,
+    /// Those that readers are waiting for. If one has no row, that is remembered.
+    pub asked: HashSet<Vec<u8>>,
     /// Keys that no fence knows as purged yet, with their purges' versions.
     pub unrecorded: Vec<(i64, Vec<u8>)>,
     /// When it is done, the purges up to this version need no more reading by keys.
@@ -69,21 +73,33 @@ struct View {
     purged: [Purged; 2],
     next: Round,
     overflowed: bool,
+    has_full_read: bool,
+}
+
+/// What a session is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    NarrowedReads,
+    Run,
+    /// A run that also takes the keys that were deleted before the lease.
+    RunForAll,
 }
 
 impl<'a> Guard<'a> {
-    /// Call before any read begins. With `by_run`, a full read that follows at once takes the
-    /// keys that were deleted before the lease.
+    /// Call before any read begins.
     pub async fn open(
         state: &'a State,
         cache: &'a Cache,
         job: &'a Job,
         fence: Fence,
         record: &JobRecord,
-        by_run: bool,
+        purpose: Purpose,
     ) -> Result<(Self, Backlog)> {
         let epochs = cache.epochs().await?;
-        let mut tail = Tail::after(record.reread.min(record.reloaded), vec![job.cache.clone()]);
+        let has_full_read = purpose != Purpose::NarrowedReads;
+        let first = if has_full_read { record.reread.min(record.reloaded) } else { record.reread };
+        let mut tail =
+            Tail::after(first, vec![job.cache.clone()]).with(Loads::Of(job.name.clone()));
         let mut step = tail.advance(state).await?;
 
         let takes_most = |logged: &Logged| logged.purge.reach(job) == Some(Reach::Most);
@@ -102,15 +118,20 @@ impl<'a> Guard<'a> {
             let is_deleted =
                 logged.purge.mode == Mode::Delete && !logged.pending.contains(&job.cache);
             logged.version > record.reread
-                && !(by_run && is_deleted)
+                && !(purpose == Purpose::RunForAll && is_deleted)
                 && matches!(logged.purge.reach(job), Some(Reach::Keys(_)))
         };
         step.logged.retain(|logged| is_for_a_round(logged));
         step.ready.retain(|(logged, _)| is_for_a_round(logged));
 
         let pass = Arc::new(Pass { fence, epochs, version: 0 });
-        let mut view =
-            View { pass, purged: Default::default(), next: Round::default(), overflowed: false };
+        let mut view = View {
+            pass,
+            purged: Default::default(),
+            next: Round::default(),
+            overflowed: false,
+            has_full_read,
+        };
         view.absorb(job, step, &tail);
         Ok((Self { state, cache, job, tail: tail.into(), view: view.into() }, backlog))
     }
@@ -118,7 +139,12 @@ impl<'a> Guard<'a> {
     /// For a full read of a replica, which may not have what any purge still on record was about.
     /// Where such a key differs, it is read from the primary.
     pub async fn distrust_replica(&self) -> Result<()> {
-        for logged in Tail::after(0, Vec::new()).advance(self.state).await?.logged {
+        for logged in Tail::after(0, Vec::new())
+            .with(Loads::Of(self.job.name.clone()))
+            .advance(self.state)
+            .await?
+            .logged
+        {
             self.view().purged[Lane::Full as usize].add(&logged.purge, self.job);
         }
         Ok(())
@@ -151,18 +177,18 @@ impl<'a> Guard<'a> {
 
     /// Has `screen` pick the keys that `lane` must leave alone, which are then wanted again.
     /// Returns the pass for the others.
-    pub fn screen<'k>(
+    pub fn screen(
         &self,
         lane: Lane,
         want: Want,
-        screen: impl FnOnce(&Purged) -> Vec<&'k [u8]>,
+        screen: impl FnOnce(&Purged) -> Vec<Vec<u8>>,
     ) -> Arc<Pass> {
         let mut view = self.view();
         for key in screen(&view.purged[lane as usize]) {
             if lane == Lane::Full && view.next.keys.len() >= MOST_LEFT {
                 view.overflowed = true;
             } else {
-                view.next.want(key.to_vec(), want);
+                view.next.want(key, want);
             }
         }
         view.pass.clone()
@@ -213,18 +239,21 @@ impl Round {
 impl View {
     fn absorb(&mut self, job: &Job, step: Step, tail: &Tail) {
         for logged in &step.logged {
-            self.purged.iter_mut().for_each(|purged| purged.add(&logged.purge, job));
+            // A load changes nothing, so the narrowed read that is under way is good enough for it.
+            let lanes = if logged.purge.load_by.is_some() { 1 } else { 2 };
+            self.purged[..lanes].iter_mut().for_each(|purged| purged.add(&logged.purge, job));
         }
         for (logged, _) in &step.ready {
             let Some(Reach::Keys(keys)) = logged.purge.reach(job) else { continue };
+            let (want, is_recorded) = match logged.purge.mode {
+                _ if logged.purge.load_by.is_some() => (Want::Serve, !self.has_full_read),
+                Mode::Refresh => (Want::Replace, false),
+                Mode::Delete => (Want::Load, true),
+            };
             for key in keys.into_iter().map(String::into_bytes) {
-                if logged.purge.mode == Mode::Refresh {
-                    self.next.unrecorded.push((logged.version, key.clone()));
-                }
-                self.next.want(
-                    key,
-                    if logged.purge.mode == Mode::Refresh { Want::Replace } else { Want::Load },
-                );
+                self.next.unrecorded.extend((!is_recorded).then(|| (logged.version, key.clone())));
+                self.next.asked.extend((want == Want::Serve).then(|| key.clone()));
+                self.next.want(key, want);
             }
         }
         self.next.reread =

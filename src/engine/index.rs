@@ -21,6 +21,7 @@ pub(super) enum Sighting {
     Again,
 }
 
+#[derive(Clone)]
 pub(super) struct Index {
     shards: Vec<HashTable<u64>>,
     seed: u64,

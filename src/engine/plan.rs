@@ -86,14 +86,11 @@ impl Engine {
             );
             let refresh = Refresh { force: request.force, ..refresh };
             let keys = refresh.log(Book::Keys).load().await?;
-            refresh
-                .perform(&mut reading, Known { keys, ..Known::nothing() })
-                .await
-                .map(|all| all.hold)
+            refresh.perform(&mut reading, Known { keys, ..Known::nothing() }).await
         };
         let ending = bounded(job, &request.cancel, previewing).await;
         reading.close().await;
-        conclude(job, &mut report, &ending, *request.counts.borrow(), began);
+        conclude(job, &mut report, ending.as_ref(), *request.counts.borrow(), began);
         let (need, diff) = preview.found.into_inner();
         Plan { report, memory: Need { cache: memory, ..need }, diff }
     }
@@ -139,6 +136,13 @@ impl Preview {
                 new: Some(excerpt(&new, alike)),
             });
         }
+    }
+
+    /// Notes one key of this many bytes.
+    pub fn note_size(&self, bytes: u64, found: &Found) {
+        let (need, _) = &mut *self.found.lock();
+        need.needed += bytes;
+        need.additional += if *found == Found::Nothing { bytes } else { 0 };
     }
 
     pub fn note_removals(&self, keys: &[&[u8]]) {

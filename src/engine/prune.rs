@@ -24,7 +24,7 @@ enum Fate {
 /// Call only after a complete read.
 pub(super) async fn prune(
     refresh: &Refresh<'_>,
-    Known { mut keys, tags, sample }: Known,
+    Known { mut keys, tags, sample, mut left_behind }: Known,
 ) -> Result<Refreshed> {
     let job = refresh.job;
     let removal = Removal {
@@ -44,14 +44,18 @@ pub(super) async fn prune(
         None => Fate::Leave,
     };
 
-    let (mut gone, mut left_behind) = (refresh.log(Book::Keys).unseen(&keys), Index::new());
+    let mut gone = refresh.log(Book::Keys).unseen(&keys);
     while let Some(gone) = gone.next(&mut keys).await? {
         sweep(refresh, fate, &gone, &mut left_behind).await?;
     }
     if let Effect::Write(writer) = refresh.effect {
         untag(refresh, writer, tags, left_behind).await?;
     }
-    Ok(Refreshed { hold: hold.filter(|_| refresh.counts.borrow().held > 0), sample })
+    Ok(Refreshed {
+        hold: hold.filter(|_| refresh.counts.borrow().held > 0),
+        sample: Some(sample),
+        filter: None,
+    })
 }
 
 /// Deals with some of the keys, and notes those that stay in the cache.
@@ -76,11 +80,7 @@ async fn sweep(
             others.iter().for_each(|key| _ = left_behind.insert(key));
             dropped.iter().for_each(|key| _ = left_behind.remove(key));
         }
-        // A key that was purged meanwhile may have been written again.
-        writer
-            .keys
-            .drop_all(dropped.into_iter().filter(|key| !writer.guard.was_purged(key)))
-            .await?;
+        writer.forget(dropped).await?;
     }
     Ok(())
 }
@@ -113,6 +113,12 @@ async fn settle<'a>(refresh: &Refresh<'_>, fate: Fate, keys: &[&'a [u8]]) -> Res
         (Effect::Write(writer), Fate::Remove) => {
             lost = writer.remove(keys).await?;
             affected = lost.len();
+            // The filter has moved to another key.
+            if let (Some(_), [Ok(old)]) =
+                (job.filter, &Vec::from_iter(lost.iter().map(|key| str::from_utf8(key)))[..])
+            {
+                cache.remove_journal(old).await?;
+            }
         }
         (Effect::Write(_), Fate::Hold) if job.expiry == Expiry::Never => {}
         (Effect::Write(_), Fate::Hold) => {
@@ -121,8 +127,14 @@ async fn settle<'a>(refresh: &Refresh<'_>, fate: Fate, keys: &[&'a [u8]]) -> Res
             cache.renew(keys, &ttls).await?;
         }
         (Effect::Write(_), Fate::Leave) => {
-            let there = cache.exist(keys).await?;
-            lost.extend(keys.iter().zip(there).filter(|(_, there)| !there).map(|(key, _)| *key));
+            let there =
+                cache.exist_or_twin(keys, job.backup.as_ref().map(|backup| &backup.key)).await?;
+            lost.extend(
+                keys.iter()
+                    .zip(there)
+                    .filter(|(_, there)| !there.contains(&true))
+                    .map(|(key, _)| *key),
+            );
         }
     }
     counts.send_modify(|counts| match fate {

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 
 use futures_util::TryStreamExt;
+use hashbrown::HashSet;
 use tokio::sync::watch;
 
 use super::Engine;
@@ -14,16 +15,17 @@ use super::batches::{Batch, Batches};
 use super::guard::Want;
 use super::index::Index;
 use super::ledger::Log;
+use super::lookup::revisit;
 use super::plan::Preview;
 use super::prune::prune;
-use super::writer::Writer;
+use super::writer::{Target, Writer};
 use crate::cache::{Cache, Care, Pace, Survey};
 use crate::config::Catalog;
 use crate::model::{
-    Counts, Error, Expiry, Found, History, Hold, Job, Purged, Renderer, Result, Sample, Time, Ttl,
-    foreign_shape,
+    Counts, Error, Expiry, FilterReport, Found, History, Hold, Job, Purged, Renderer, Result,
+    Sample, Time, Ttl, foreign_shape,
 };
-use crate::source::Reading;
+use crate::source::{Narrowing, Reading, Source};
 use crate::state::{Book, State};
 
 /// Batches under way at once. Most wait for the ledger, which takes all that wait in one write.
@@ -34,6 +36,7 @@ pub(super) struct Refresh<'a> {
     pub job: &'a Job,
     pub catalog: &'a Catalog,
     pub cache: &'a Cache,
+    pub source: &'a Source,
     /// Only a plan can be without.
     pub state: Option<&'a State>,
     pub history: &'a History,
@@ -41,6 +44,8 @@ pub(super) struct Refresh<'a> {
     /// The end of the peaks that the keys have to outlive.
     pub outlive: Option<Time>,
     pub force: bool,
+    /// Whether unchanged keys get a fresh TTL.
+    pub renews: bool,
     /// For a narrowed read, the only keys that count.
     pub only: Option<&'a HashMap<Vec<u8>, Want>>,
     /// Keys that a purge is having replaced. With no row they go, whatever `prune` and `hold` say.
@@ -62,19 +67,28 @@ pub(super) struct Known {
     pub keys: Index,
     pub tags: Index,
     pub sample: Sample,
+    /// Keys without a row that stay in the cache, and so keep their tags.
+    pub left_behind: Index,
 }
 
 /// What a complete refresh leaves.
 pub(super) struct Refreshed {
     /// If a removal has to wait.
     pub hold: Option<Hold>,
-    pub sample: Sample,
+    /// `None` if the last one still stands.
+    pub sample: Option<Sample>,
+    pub filter: Option<FilterReport>,
 }
 
 impl Known {
     /// For a narrowed read, which adds its keys to the ledger without looking.
     pub fn nothing() -> Self {
-        Self { keys: Index::new(), tags: Index::new(), sample: Sample::default() }
+        Self {
+            keys: Index::new(),
+            tags: Index::new(),
+            sample: Sample::of(64),
+            left_behind: Index::new(),
+        }
     }
 }
 
@@ -98,7 +112,9 @@ impl<'a> Refresh<'a> {
             history,
             started,
             outlive: None,
+            source: engine.source(job),
             force: false,
+            renews: true,
             only: None,
             replaced: None,
             effect,
@@ -109,9 +125,25 @@ impl<'a> Refresh<'a> {
 
     /// Refreshes the whole job.
     pub async fn perform(&self, reading: &mut Reading, mut known: Known) -> Result<Refreshed> {
+        if let Some(filter) = &self.job.filter {
+            return Box::pin(self.rebuild(filter, reading, known)).await;
+        }
         let survey = self.cache.survey(self.job.key.prefix()).await?;
         self.load(reading, &mut known, &survey).await?;
+        revisit(self, &mut known).await?;
         prune(self, known).await
+    }
+
+    /// The latest rows of `keys`, and maybe others.
+    pub fn read_only(&self, keys: &HashMap<Vec<u8>, Want>) -> Reading {
+        let (query, narrowing) = Narrowing::to_keys(self.job, keys.keys().map(Vec::as_slice));
+        self.source.read_narrowed(query, narrowing)
+    }
+
+    /// Starts `reading`, and binds the job's templates to its columns.
+    pub async fn renderer(&self, reading: &mut Reading) -> Result<Renderer> {
+        Renderer::bind(self.job, &reading.columns().await?)
+            .map_err(|mut all| all.swap_remove(0).error)
     }
 
     /// Brings every key that the rows call for up to date.
@@ -121,10 +153,7 @@ impl<'a> Refresh<'a> {
         known: &mut Known,
         survey: &Survey,
     ) -> Result<()> {
-        let columns = reading.columns().await?;
-        let renderer =
-            Renderer::bind(self.job, &columns).map_err(|mut all| all.swap_remove(0).error)?;
-
+        let renderer = self.renderer(reading).await?;
         Batches::new(self, &renderer, reading, known)
             .into_stream()
             .try_for_each_concurrent(LANES, |batch| self.reconcile(batch, &renderer, survey))
@@ -141,7 +170,7 @@ impl<'a> Refresh<'a> {
 
     async fn reconcile(&self, batch: Batch, renderer: &Renderer, survey: &Survey) -> Result<()> {
         let mut found = self.compare(&batch, renderer, survey).await?;
-        let mut purged = hashbrown::HashSet::new();
+        let mut purged = HashSet::new();
         match self.effect {
             Effect::Preview(preview) => preview.note(self.job, &batch.entries, &found),
             Effect::Write(writer) => {
@@ -149,16 +178,8 @@ impl<'a> Refresh<'a> {
                     writer.keys.add(batch.new_keys()),
                     writer.tags.add(batch.new_tags())
                 )?;
-                self.renew(&batch, &mut found, survey).await?;
-                let (kind, mut writes) = (self.job.key_type.stored_as(), Vec::new());
-                for index in (0..found.len()).filter(|&index| found[index] != Found::Same) {
-                    writes.push(
-                        self.cache
-                            .prepare(kind, batch.entries.get(index), batch.ttl(index))
-                            .await?,
-                    );
-                }
-                purged = writer.commit(&writes, &batch.entries.tags).await?;
+                purged = self.write(writer, Target::Keys, &batch, &mut found, survey).await?;
+                Box::pin(self.write_twins(writer, &batch, &found, renderer)).await?;
             }
         }
         self.counts.send_modify(|counts| {
@@ -168,6 +189,58 @@ impl<'a> Refresh<'a> {
             settled.for_each(|(_, found)| counts.note(found));
         });
         Ok(())
+    }
+
+    /// Renews what is the same and commits the rest. Returns the keys that purges have overtaken.
+    async fn write<'b>(
+        &self,
+        writer: Writer<'_>,
+        target: Target<'_>,
+        batch: &'b Batch,
+        found: &mut [Found],
+        survey: &Survey,
+    ) -> Result<HashSet<&'b [u8]>> {
+        self.renew(batch, found, survey).await?;
+        let (kind, mut writes) = (self.job.key_type.stored_as(), Vec::new());
+        for index in (0..found.len()).filter(|&index| found[index] != Found::Same) {
+            writes
+                .push(self.cache.prepare(kind, batch.entries.get(index), batch.ttl(index)).await?);
+        }
+        writer.commit(target, &writes, &batch.entries.tags).await
+    }
+
+    /// Brings the backups of `batch` up to date, and forgets that any of its keys had no row.
+    async fn write_twins(
+        &self,
+        writer: Writer<'_>,
+        batch: &Batch,
+        found: &[Found],
+        renderer: &Renderer,
+    ) -> Result<()> {
+        if let Some(backup) = &self.job.backup {
+            let (backups, survey) = (batch.backups(backup), Survey::UNKNOWN);
+            let mut found = self.compare(&backups, renderer, &survey).await?;
+            self.write(writer, Target::Backups(&backup.key), &backups, &mut found, &survey).await?;
+        }
+        if let Some(lookup) = &self.job.lookup {
+            let written =
+                batch.entries.iter().zip(found).filter(|(_, found)| **found != Found::Same);
+            let keys: Vec<_> = written.map(|(entry, _)| entry.key()).collect();
+            self.cache.strike_twins(&[&lookup.missing], &keys).await?;
+        }
+        Ok(())
+    }
+
+    /// The refusal to overwrite `key`, which holds a value of another `shape`.
+    pub fn foreign(&self, key: &[u8], shape: &str) -> Error {
+        let key = String::from_utf8_lossy(key);
+        Error::permanent(format!("key `{key}` holds {shape}, which this job would not write")).help(
+            format!(
+                "whatever reads it may break; choose another `key`, \
+             or overwrite such values with `preheat warm --force {}`",
+                self.job.name
+            ),
+        )
     }
 
     /// That of keys that are written now.
@@ -198,16 +271,11 @@ impl<'a> Refresh<'a> {
             .await?;
         for &index in batch.new.iter().filter(|_| care == Care::ValuesAndTypes) {
             let entry = batch.entries.get(index);
-            if let Some(shape) = foreign_shape(self.job, renderer, entry, &found[index]) {
-                let key = String::from_utf8_lossy(entry.key());
-                return Err(Error::permanent(format!(
-                    "key `{key}` holds {shape}, which this job would not write"
-                ))
-                .help(format!(
-                    "whatever reads it may break; choose another `key`, \
-                     or overwrite such values with `preheat warm --force {}`",
-                    self.job.name
-                )));
+            let stand_in = self.job.lookup.as_ref().and_then(|lookup| lookup.missing_value.clone());
+            if let Some(shape) = foreign_shape(self.job, renderer, entry, &found[index])
+                && stand_in.is_none_or(|value| found[index] != Found::Other(vec![value.into()]))
+            {
+                return Err(self.foreign(entry.key(), &shape));
             }
         }
         Ok(found)
@@ -215,7 +283,7 @@ impl<'a> Refresh<'a> {
 
     /// Renews the TTLs of the unchanged keys. One that has just expired is then to be written.
     async fn renew(&self, batch: &Batch, found: &mut [Found], survey: &Survey) -> Result<()> {
-        if batch.ttl(0) == Ttl::Never && !survey.expiring {
+        if !self.renews || batch.ttl(0) == Ttl::Never && !survey.expiring {
             return Ok(());
         }
         let same: Vec<_> = (0..found.len()).filter(|&index| found[index] == Found::Same).collect();

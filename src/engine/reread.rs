@@ -1,6 +1,7 @@
 //! Narrowed reads: purged keys are read again at once, so that deleting a hot key starts no stampede.
 //!
-//! The purge log is their queue. Whichever process holds the job's lease serves it, a round at a
+//! The purge log is their queue, and that of readers' misses.
+//! Whichever process holds the job's lease serves it, a round at a
 //! time, and each round takes all that has gathered.
 
 use std::collections::HashMap;
@@ -13,12 +14,12 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::Engine;
-use super::guard::{Guard, Lane, Want};
+use super::guard::{Guard, Lane, Purpose, Round, Want};
 use super::refresh::{Effect, Known, Refresh};
 use super::session::Session;
 use crate::cache::{Stroke, Survey};
 use crate::model::{Entries, Job, Result};
-use crate::source::Narrowing;
+
 use crate::state::{Claim, State};
 
 /// The least time between two rounds, so that a storm of purges costs the source few queries.
@@ -45,7 +46,7 @@ impl Engine {
         };
         let session = Session::begin(self, state, job, &lease, record, Duration::ZERO).await?;
         let rereading = async {
-            let (guard, _) = session.open(false).await?;
+            let (guard, _) = session.open(Purpose::NarrowedReads).await?;
             if lease.epoch % TIDY_EVERY == 0 {
                 session.keys.load_and_tidy().await?;
                 session.tags.load_and_tidy().await?;
@@ -69,7 +70,10 @@ impl Engine {
 impl Session<'_> {
     /// Serves the purges as they come, and once more after `enough`.
     pub async fn reread_until(&self, guard: &Guard<'_>, enough: &CancellationToken) -> Result<()> {
-        let mut changes = self.state.changes(REST);
+        let mut changes = match self.job.lookup {
+            Some(_) => self.state.urgent_changes(),
+            None => self.state.changes(REST),
+        };
         loop {
             let is_last = enough.is_cancelled();
             guard.follow().await?;
@@ -88,21 +92,31 @@ impl Session<'_> {
         for attempt in (1..=ATTEMPTS).take_while(|_| had_work) {
             if !round.unrecorded.is_empty() {
                 // No older batch may land on these after this read's.
-                let keys: Vec<_> =
-                    round.unrecorded.iter().map(|(version, key)| (*version, &key[..])).collect();
+                let twins = round.unrecorded.iter().flat_map(|(version, key)| {
+                    self.job.twins().filter_map(|twin| Some((*version, twin.of(key)?)))
+                });
+                let twins: Vec<_> = twins.collect();
+                let keys: Vec<_> = round
+                    .unrecorded
+                    .iter()
+                    .chain(&twins)
+                    .map(|(version, key)| (*version, &key[..]))
+                    .collect();
                 writer.cache.record(&keys).await?;
             }
             let is_anothers = self.engine.catalog.is_anothers(self.job);
             for (_, want) in round.keys.iter_mut().filter(|(key, _)| is_anothers(key)) {
                 // That this job has no row for it says nothing.
-                *want = Want::Load;
+                *want = Want::Load.min(*want);
             }
-            let outcome = self.read_again(guard, &round.keys).await;
+            let outcome = self.read_again(guard, &mut round).await;
+            let were_purged = round.keys.values().any(|want| *want > Want::Serve);
             let mut stale = round.keys;
             stale.retain(|key, want| {
                 *want == Want::Replace && (outcome.is_err() || guard.is_wanted(key))
             });
-            if let Err(error) = &outcome {
+            // Readers are told of their own failure.
+            if let (Err(error), true) = (&outcome, were_purged) {
                 tracing::warn!(
                     job = self.job.name,
                     "cannot read purged keys of `{}` again: {error}",
@@ -114,6 +128,7 @@ impl Session<'_> {
                 let stale: Vec<_> = stale.keys().map(Vec::as_slice).collect();
                 writer.unannounced.note(stale.iter().copied());
                 writer.cache.strike(Stroke::Delete, &stale, &AtomicU64::new(0)).await?;
+                writer.cache.strike_twins(&Vec::from_iter(self.job.twins()), &stale).await?;
                 break;
             }
             round = guard.begin_round();
@@ -129,40 +144,55 @@ impl Session<'_> {
         Ok(())
     }
 
-    async fn read_again(&self, guard: &Guard<'_>, keys: &HashMap<Vec<u8>, Want>) -> Result<()> {
+    async fn read_again(
+        &self,
+        guard: &Guard<'_>,
+        Round { keys, asked, .. }: &mut Round,
+    ) -> Result<()> {
         let (began, writer, counts) =
             (Instant::now(), self.writer(guard, Lane::Narrowed), watch::Sender::default());
-        let known =
-            self.refresh(Effect::Write(writer), &counts).load_only(self.engine, keys).await?;
-        let rowless =
-            keys.iter().filter(|(key, want)| **want > Want::Load && !known.keys.contains(key));
-        for rowless in
-            rowless.map(|(key, _)| &key[..]).collect::<Vec<_>>().chunks(Entries::MAX_KEYS)
-        {
-            let there = writer.cache.exist(rowless).await?;
-            let there: Vec<_> = rowless
+        if let Some(lookup) = &self.job.lookup {
+            writer.drop_served(lookup, keys).await?;
+        }
+        if keys.is_empty() {
+            return Ok(());
+        }
+        let known = self.refresh(Effect::Write(writer), &counts).load_only(keys).await?;
+        let has_no_row = |key: &[u8]| keys.contains_key(key) && !known.keys.contains(key);
+        if keys.iter().any(|(key, want)| *want > Want::Serve && has_no_row(key)) {
+            self.state.unsample(&self.job.name, has_no_row).await?;
+        }
+        let rowless = keys.iter().filter(|(key, want)| {
+            (**want > Want::Load || asked.contains(*key)) && !known.keys.contains(key)
+        });
+        for rowless in Vec::from_iter(rowless.map(|(key, _)| &key[..])).chunks(Entries::MAX_KEYS) {
+            let there = writer
+                .cache
+                .exist_or_twin(rowless, self.job.backup.as_ref().map(|backup| &backup.key))
+                .await?;
+            let there = rowless
                 .iter()
                 .zip(there)
-                .filter_map(|(key, there)| there.then_some(*key))
-                .collect();
-            writer.remove(&there).await?;
+                .filter_map(|(key, there)| there.contains(&true).then_some(*key));
+            writer.remove(&Vec::from_iter(there)).await?;
+            if let Some(lookup) = &self.job.lookup {
+                let missing = rowless.iter().copied().filter(|key| asked.contains(*key));
+                writer.remember_missing(lookup, &Vec::from_iter(missing)).await?;
+            }
         }
-        tracing::debug!(job = self.job.name, keys = keys.len(), took = ?began.elapsed(), "read purged keys again");
+        tracing::debug!(job = self.job.name, keys = keys.len(), took = ?began.elapsed(), "read keys again");
         Ok(())
     }
 }
 
 impl<'a> Refresh<'a> {
     /// Loads just `keys`, from the latest rows. Returns those that have any.
-    pub async fn load_only(
-        self,
-        engine: &Engine,
-        keys: &'a HashMap<Vec<u8>, Want>,
-    ) -> Result<Known> {
-        let narrowing = Narrowing::to_keys(self.job, keys.keys().map(Vec::as_slice));
-        let mut reading = engine.source(self.job).read_narrowed(&self.job.query, narrowing);
+    pub async fn load_only(self, keys: &'a HashMap<Vec<u8>, Want>) -> Result<Known> {
         let (refresh, mut known) =
             (Refresh { only: Some(keys), force: true, ..self }, Known::nothing());
-        refresh.load(&mut reading, &mut known, &Survey::UNKNOWN).await.map(|()| known)
+        refresh
+            .load(&mut refresh.read_only(keys), &mut known, &Survey::UNKNOWN)
+            .await
+            .map(|()| known)
     }
 }

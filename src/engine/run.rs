@@ -9,12 +9,12 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::Engine;
-use super::guard::Lane;
+use super::guard::{Lane, Purpose};
 use super::refresh::{Effect, Known, Refresh, Refreshed};
-use super::session::{Ending, Session};
+use super::session::Session;
 use crate::model::{
-    Counts, Error, History, Hold, Job, LastRun, Refills, Report, Result, Retry, Settled, Status,
-    Time, Trigger,
+    Counts, Error, History, Job, LastRun, Loss, Report, Result, Retry, Settled, Status, Time,
+    Trigger,
 };
 use crate::source::{Freshness, Reading};
 use crate::state::{Claim, Stamp, State};
@@ -47,17 +47,21 @@ impl Engine {
             .keep(&request.cancel, session.run(request, report.started_at, &mut reading))
             .await;
         if let Some(reading) = reading {
-            if let (Err((_, error)), true) = (&ending, began.elapsed() >= job.timeout) {
+            // A job that keeps timing out says more about itself than about its source.
+            let is_news = began.elapsed() >= job.timeout && session.record.history.failures == 0;
+            if let (Err((_, error)), true) = (&ending, is_news) {
                 reading.note_timeout(error);
             }
             reading.close().await;
         }
-        let (sample, stamp) =
-            ending.as_ref().ok().map(|(all, stamp)| (all.sample.keys(), *stamp)).unzip();
-        let hold = ending.as_ref().map(|(all, _)| all.hold.clone()).map_err(Clone::clone);
-        conclude(job, &mut report, &hold, *request.counts.borrow(), began);
+        let (outcome, stamp) =
+            (ending.as_ref().map(|(all, _)| all), ending.as_ref().ok().map(|it| it.1));
+        conclude(job, &mut report, outcome, *request.counts.borrow(), began);
 
-        let history = session.remember(&report, &hold);
+        let was_cut_off = report.status == Status::Failed && report.counts.created > 0;
+        let overflowed = was_cut_off && self.caches[&job.cache].is_crowded().await == Ok(true);
+        let history = session.remember(&report, outcome, overflowed);
+        let sample = outcome.ok().and_then(|all| Some(all.sample.as_ref()?.keys()));
         if let Err(error) = session.close(history, Some(&mut report), sample, stamp).await {
             report.end_with(Status::Interrupted, error);
         }
@@ -73,15 +77,24 @@ impl Session<'_> {
         started: Time,
         reading: &mut Option<Reading>,
     ) -> Result<(Refreshed, Stamp)> {
-        let (guard, backlog) = self.open(request.trigger == Trigger::Manual).await?;
+        let purpose =
+            if request.trigger == Trigger::Manual { Purpose::RunForAll } else { Purpose::Run };
+        // If it tried until the cache is back, it would overtake the jobs that failed before it.
+        if let (Some(error), Purpose::Run) = (self.engine.watched(&self.job.cache).error, purpose) {
+            return Err(Error { retry: Retry::Passing, ..error });
+        }
+        let (guard, backlog) = self.open(purpose).await?;
         let source = self.engine.source(self.job);
-        let after_purge = backlog.any || self.record.history.incomplete;
-        if source.may_lag() && !after_purge {
+        // A filter from a replica that lags would deny the newest rows.
+        let may_lag = !backlog.any && !self.record.history.incomplete && self.job.filter.is_none();
+        if source.may_lag() && may_lag {
             guard.distrust_replica().await?;
         }
-        let freshness = if after_purge { Freshness::Latest } else { Freshness::MayLag };
+        let freshness = if may_lag { Freshness::MayLag } else { Freshness::Latest };
         let reading = reading.insert(source.read(&self.job.query, freshness));
-        reading.start();
+        if self.job.filter.is_none() {
+            reading.start();
+        }
         let known = Known {
             keys: self.keys.load_and_tidy().await?,
             tags: self.tags.load_and_tidy().await?,
@@ -126,25 +139,34 @@ impl Session<'_> {
     }
 
     /// The job's history after its run.
-    fn remember(&self, report: &Report, ending: &Ending<Option<Hold>>) -> History {
+    fn remember(
+        &self,
+        report: &Report,
+        ending: Result<&Refreshed, &(Status, Error)>,
+        overflowed: bool,
+    ) -> History {
         let (job, mut history) = (self.job, self.record.history.clone());
         let Report { trigger, started_at: started, status, .. } = *report;
         let (epoch, ended, fingerprint) = (self.lease.epoch, Utc::now(), job.fingerprint());
-        if self.record.loss(started).is_some() && report.counts.created > 0 {
-            history.refills = Some(Refills::after(history.refills, started, ended));
+        let loss = if overflowed { Some(Loss::Evicted) } else { self.record.loss(started) };
+        if let Some(loss) = loss.filter(|_| report.counts.created > 0) {
+            history.note_refill(loss, started, ended);
         }
-        let passing = ending.as_ref().is_err_and(|(_, error)| error.retry == Retry::Passing);
+        history.overflowed = overflowed;
+        let passing = ending.is_err_and(|(_, error)| error.retry == Retry::Passing);
         history.note(
             job,
             LastRun { epoch, trigger, started, ended, status, fingerprint },
             self.lead,
             passing,
         );
-        if let Ok(hold) = ending {
-            history.hold = hold.clone();
+        if let Ok(refreshed) = ending {
+            history.hold = refreshed.hold.clone();
         }
         if status == Status::Ok {
-            history.settled = Some(Settled { key: job.key.clone(), keys: report.counts.keys() });
+            let members = report.filter.map(|filter| filter.members);
+            history.settled =
+                Some(Settled { key: job.key.clone(), keys: report.counts.keys(), members });
         }
         history
     }
@@ -154,20 +176,25 @@ impl Session<'_> {
 pub(super) fn conclude(
     job: &Job,
     report: &mut Report,
-    ending: &Ending<Option<Hold>>,
+    ending: Result<&Refreshed, &(Status, Error)>,
     counts: Counts,
     began: Instant,
 ) {
     report.counts = counts;
     report.duration_ms = began.elapsed().as_millis() as u64;
-    match ending {
+    report.filter = ending.ok().and_then(|refreshed| refreshed.filter);
+    match ending.map(|refreshed| &refreshed.hold) {
         Ok(None) => report.status = Status::Ok,
         Ok(Some(hold)) => {
-            let message = format!(
-                "over half of its keys have no row any more: {} of {}",
-                counts.held,
-                counts.held + counts.keys()
-            );
+            let (held, keys) = (counts.held, counts.keys());
+            let message = match report.filter {
+                Some(_) if keys == 0 => format!(
+                    "over half of its members have no row any more: about {held}; the old filter stays"
+                ),
+                _ => {
+                    format!("over half of its keys have no row any more: {held} of {}", held + keys)
+                }
+            };
             let now = format!("remove them now with `preheat warm --force {}`", job.name);
             let help = match hold.ends(job.hold) {
                 Some(end) => {

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Engine;
-use super::guard::{Backlog, Guard, Lane};
+use super::guard::{Backlog, Guard, Lane, Purpose};
 use super::ledger::Ledger;
 use super::writer::{Unannounced, Writer};
 use crate::cache::Stamped;
@@ -76,7 +76,7 @@ impl<'a> Session<'a> {
     }
 
     /// Shuts out earlier leases, and learns of the purges. Nothing may be read before this.
-    pub async fn open(&self, backlog_by_run: bool) -> Result<(Guard<'a>, Backlog)> {
+    pub async fn open(&self, purpose: Purpose) -> Result<(Guard<'a>, Backlog)> {
         let cache = &self.engine.caches[&self.job.cache];
         cache.claim(self.state.id()).await?;
         let fence = cache.raise_fence(&self.job.name).await?;
@@ -95,7 +95,7 @@ impl<'a> Session<'a> {
             self.state.advance(self.lease, self.progress(Some(notice)), Utc::now()).await?;
             self.owes_event.store(false, Ordering::Relaxed);
         }
-        Guard::open(self.state, cache, self.job, fence, &self.record, backlog_by_run).await
+        Guard::open(self.state, cache, self.job, fence, &self.record, purpose).await
     }
 
     /// Call after the last write. It leaves the stamp by which a loss of these writes will show.
@@ -147,7 +147,9 @@ impl<'a> Session<'a> {
     pub fn progress(&self, notice: Option<Notice>) -> Progress {
         let [reread, reloaded] =
             [&self.reread, &self.reloaded].map(|mark| mark.load(Ordering::Relaxed));
-        Progress { notice, reread, reloaded }
+        // A run that reads a replica has to know what was loaded from the primary.
+        let forgets_loads = self.job.lookup.is_some() && !self.engine.source(self.job).may_lag();
+        Progress { notice, reread, reloaded, forgets_loads }
     }
 
     /// Announces what the full read changed, and releases the lease. Work without a `stamp` was cut

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::model::{Error, Mode, Result};
-use crate::state::{Logged, State};
+use crate::state::{Loads, Logged, State};
 
 /// A reader of the purge log, on behalf of some caches.
 pub struct Tail {
@@ -13,6 +13,7 @@ pub struct Tail {
     /// Purges that were read, each with a cache where it is not yet ready.
     waiting: Vec<(Arc<Logged>, String)>,
     has_begun: bool,
+    loads: Loads,
 }
 
 #[derive(Default)]
@@ -26,7 +27,18 @@ pub struct Step {
 
 impl Tail {
     pub fn after(version: i64, caches: Vec<String>) -> Self {
-        Self { caches, position: version, waiting: Vec::new(), has_begun: false }
+        Self {
+            caches,
+            position: version,
+            waiting: Vec::new(),
+            has_begun: false,
+            loads: Loads::None,
+        }
+    }
+
+    #[must_use]
+    pub fn with(self, loads: Loads) -> Self {
+        Self { loads, ..self }
     }
 
     pub fn position(&self) -> i64 {
@@ -54,7 +66,7 @@ impl Tail {
         }
         let (mut step, mut after) = (Step::default(), self.position);
         while after < log.latest {
-            let page = state.purges_between(after, log.latest).await?;
+            let page = state.purges_between(after, log.latest, &self.loads).await?;
             after = page
                 .last()
                 .filter(|_| page.len() == State::PURGE_PAGE)

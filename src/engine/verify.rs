@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use super::Engine;
 use crate::config::{Level, Problem};
-use crate::model::{Error, Expiry, Job, Renderer, Retry};
+use crate::model::{Error, Expiry, Job, Renderer, Retry, same_columns};
 use crate::state::State;
 
 #[derive(Default)]
@@ -88,16 +88,24 @@ impl Engine {
             let path = format!("jobs.{}.{setting}", job.name);
             (error.retry, self.problem(&path, error.within(format_args!("job `{}`", job.name))))
         };
-        match self.sources[&job.source].describe(&job.query).await {
-            Err(error) => vec![problem("query", error)],
-            Ok(columns) => {
-                let mismatches = Renderer::bind(job, &columns).err().unwrap_or_default();
-                mismatches
-                    .into_iter()
-                    .map(|mismatch| problem(mismatch.setting, mismatch.error))
-                    .collect()
-            }
+        let columns = match self.source(job).describe(&job.query).await {
+            Ok(columns) => columns,
+            Err(error) => return vec![problem("query", error)],
+        };
+        let mismatches = Renderer::bind(job, &columns).err().unwrap_or_default();
+        let mut problems =
+            Vec::from_iter(mismatches.into_iter().map(|it| problem(it.setting, it.error)));
+        if let Some(lookup) = &job.lookup {
+            let looked_up = self.source(job).describe(lookup.query.blank()).await;
+            let outcome = looked_up.and_then(|looked_up| same_columns(&columns, &looked_up));
+            problems.extend(outcome.err().map(|error| problem("lookup", error)));
         }
+        if let Some(filter) = job.filter {
+            let outcome = self.caches[&job.cache].loading(job.key.prefix(), filter.format).await;
+            let mistake = outcome.err().filter(|error| error.retry == Retry::Permanent);
+            problems.extend(mistake.map(|error| problem("format", error)));
+        }
+        problems
     }
 
     fn problem(&self, path: &str, error: Error) -> Problem {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Engine, Purger};
 use crate::cache::{Claimed, Heartbeat, NodeId};
-use crate::model::{Result, Time};
+use crate::model::{Error, Result, Time};
 use crate::state::State;
 
 pub(super) const PERIOD: Duration = Duration::from_millis(250);
@@ -44,6 +44,8 @@ impl Standing {
 #[derive(Clone, Debug, Default)]
 pub struct Watch {
     pub standing: Standing,
+    /// Why it is down.
+    pub error: Option<Error>,
     /// When it last came back.
     pub recovered: Option<Time>,
     /// How often it was found wiped.
@@ -110,13 +112,14 @@ impl Engine {
             Err(error) => (Standing::Away, Some(error)),
         };
         let mut watch = self.watches[cache].lock();
-        watch.standing = standing;
+        (watch.standing, watch.error) = (standing, error.clone());
         match error {
             Some(error) if standing != before => {
                 tracing::warn!(cache, help = error.help, "runs and purges will wait: {error}");
             }
             None if before.is_down() => {
                 watch.recovered = Some(Utc::now());
+                purger.state().stir();
                 tracing::info!(cache, "cache `{cache}` answers again");
             }
             _ => {}
@@ -152,6 +155,10 @@ impl Engine {
     /// Notes that `cache` has gone back to `stamp`.
     pub(super) async fn note_wipe(&self, state: &State, cache: &str, stamp: i64) -> Result<()> {
         let address = self.catalog.caches[cache].server.address.identity();
+        if stamp == 0 && self.caches[cache].is_crowded().await? {
+            // That was no flush. Sampling shows whose keys went with the stamp.
+            return state.forget_stamps(&address).await;
+        }
         let jobs = state.note_wipe(&address, stamp).await?;
         if jobs > 0 {
             let mut watch = self.watches[cache].lock();

@@ -1,12 +1,14 @@
 //! One read's writes: past the purges, through the fences, and noted for an event.
 
+use std::borrow::Cow;
+
 use hashbrown::HashSet;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::guard::{Guard, Lane, Want};
 use super::ledger::Ledger;
 use crate::cache::{Cache, Passage, Write};
-use crate::model::{Changed, Job, Notice, Reason, Result, Words, tagging};
+use crate::model::{Changed, Job, Notice, Reason, RedisType, Result, Twin, Words, tagging};
 
 #[derive(Clone, Copy)]
 pub(super) struct Writer<'a> {
@@ -19,30 +21,62 @@ pub(super) struct Writer<'a> {
     pub unannounced: &'a Unannounced,
 }
 
+/// What some writes are to the job.
+#[derive(Clone, Copy)]
+pub(super) enum Target<'a> {
+    Keys,
+    Backups(&'a Twin),
+    /// That keys have no row: under the namespace, and as the `missing_value` in their own place.
+    Markers(&'a Twin),
+    StandIns,
+}
+
+impl<'a> Target<'a> {
+    pub fn twin(self) -> Option<&'a Twin> {
+        match self {
+            Self::Backups(twin) | Self::Markers(twin) => Some(twin),
+            Self::Keys | Self::StandIns => None,
+        }
+    }
+
+    /// The job's key that `key` is written for. A purge of that one overtakes both.
+    fn origin(self, key: &[u8]) -> Cow<'_, [u8]> {
+        self.twin().and_then(|twin| twin.origin_of(key)).map_or(key.into(), Cow::Owned)
+    }
+}
+
 impl Writer<'_> {
     /// Commits those of `writes` that no purge has overtaken, by their keys or by their `tags`.
     /// Returns the keys of the others.
     pub async fn commit<'e>(
         &self,
+        target: Target<'_>,
         writes: &[Write<'e>],
         tags: &Words,
     ) -> Result<HashSet<&'e [u8]>> {
         let (mut writes, mut left) = (Vec::from_iter(writes), HashSet::new());
+        let kind = match target {
+            Target::Keys | Target::Backups(_) => self.job.key_type.stored_as(),
+            Target::Markers(_) | Target::StandIns => RedisType::String,
+        };
         while !writes.is_empty() {
             let pass = self.guard.screen(self.lane, Want::Load, |purged| {
                 let pairs =
                     tags.iter().map(tagging::split).filter(|(tag, _)| purged.covers_tag(tag));
                 let tagged: HashSet<_> = pairs.map(|(_, key)| key).collect();
                 let is_purged = |write: &mut &Write| {
-                    purged.covers(write.entry.key()) || tagged.contains(write.entry.key())
+                    let key = target.origin(write.entry.key());
+                    purged.covers(&key) || tagged.contains(&*key)
                 };
-                let keys: Vec<_> =
-                    writes.extract_if(.., is_purged).map(|write| write.entry.key()).collect();
-                left.extend(&keys);
-                keys
+                let keys = writes.extract_if(.., is_purged).map(|write| write.entry.key());
+                keys.inspect(|key| _ = left.insert(*key))
+                    .map(|key| target.origin(key).into())
+                    .collect()
             });
-            self.unannounced.note(writes.iter().map(|write| write.entry.key()));
-            match self.cache.commit(&pass, self.job.key_type.stored_as(), &writes).await? {
+            if matches!(target, Target::Keys) {
+                self.unannounced.note(writes.iter().map(|write| write.entry.key()));
+            }
+            match self.cache.commit(&pass, kind, &writes).await? {
                 Passage::Done => break,
                 Passage::Behind => self.guard.renew(&pass).await?,
             }
@@ -50,15 +84,29 @@ impl Writer<'_> {
         Ok(left)
     }
 
-    /// Removes those of `keys` that no purge has overtaken, and returns them.
+    /// Drops from the ledger keys that are no longer in the cache.
+    pub async fn forget(&self, keys: Vec<&[u8]>) -> Result<()> {
+        // One that was purged meanwhile may have been written again.
+        self.keys.drop_all(keys.into_iter().filter(|key| !self.guard.was_purged(key))).await
+    }
+
+    /// Removes those of `keys` that no purge has overtaken, with their backups, and returns them.
     pub async fn remove<'k>(&self, keys: &[&'k [u8]]) -> Result<Vec<&'k [u8]>> {
         let mut keys = keys.to_vec();
         loop {
             let pass = self.guard.screen(self.lane, Want::Prune, |purged| {
-                keys.extract_if(.., |key| purged.covers(key)).collect()
+                keys.extract_if(.., |key| purged.covers(key)).map(<[u8]>::to_vec).collect()
             });
             self.unannounced.note(keys.iter().copied());
-            match self.cache.remove(&pass, &keys).await? {
+            let backups = self
+                .job
+                .backup
+                .iter()
+                .flat_map(|backup| keys.iter().filter_map(|key| backup.key.of(key)));
+            let backups: Vec<_> = backups.collect();
+            let all: Vec<_> =
+                keys.iter().copied().chain(backups.iter().map(Vec::as_slice)).collect();
+            match self.cache.remove(&pass, &all).await? {
                 Passage::Done => return Ok(keys),
                 Passage::Behind => self.guard.renew(&pass).await?,
             }
@@ -83,7 +131,7 @@ impl Unannounced {
     pub fn notice(&self, job: &Job) -> Option<Notice> {
         let changed = self.lock();
         (!changed.is_empty()).then(|| Notice {
-            reason: Reason::Refresh,
+            reason: if job.filter.is_some() { Reason::Bloom } else { Reason::Refresh },
             job: Some(job.name.clone()),
             scope: changed.scope(),
         })

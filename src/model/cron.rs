@@ -3,6 +3,7 @@
 //! Across a change of the clocks they follow Vixie cron: a fixed time in the gap fires just after
 //! it, and once in the repeated hour; a time with a wildcard fires by the clock as it runs.
 
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use chrono::{DateTime, Offset, TimeDelta, TimeZone, Timelike};
@@ -16,6 +17,20 @@ use super::{Error, Result, Time};
 pub struct Cron {
     pattern: croner::Cron,
     zone: Tz,
+}
+
+impl PartialEq for Cron {
+    fn eq(&self, other: &Self) -> bool {
+        (self.pattern.as_str(), self.zone) == (other.pattern.as_str(), other.zone)
+    }
+}
+
+impl Eq for Cron {}
+
+impl Hash for Cron {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.pattern.as_str().hash(state);
+    }
 }
 
 impl Cron {

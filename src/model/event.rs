@@ -36,6 +36,8 @@ impl Notice {
 pub enum Reason {
     Purge,
     Refresh,
+    /// A filter was rebuilt.
+    Bloom,
 }
 
 impl std::fmt::Display for Reason {

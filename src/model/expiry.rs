@@ -21,6 +21,16 @@ pub enum Ttl {
     Millis(u64),
 }
 
+impl Ttl {
+    /// 0 for never.
+    pub fn millis(self) -> u64 {
+        match self {
+            Self::Never => 0,
+            Self::Millis(millis) => millis,
+        }
+    }
+}
+
 impl Expiry {
     /// Past this, a larger group saves Redis nothing more.
     const LARGEST_GROUP: u64 = 256;

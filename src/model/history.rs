@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Hold, Job, Status, Template, Time, Trigger};
+use super::{Hold, Job, Status, Template, Time, Trigger, Twin};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -13,7 +13,10 @@ pub struct History {
     /// How many runs in a row have ended for a passing reason.
     pub failures: u32,
     pub filled: Option<Filled>,
-    pub refills: Option<Refills>,
+    /// By the kind of [`Loss`].
+    pub refills: [Option<Refills>; 2],
+    /// The last run failed amid its writes to a cache that is full and evicts.
+    pub overflowed: bool,
     pub settled: Option<Settled>,
     pub hold: Option<Hold>,
     /// Purged keys were left unread, so a full run is due.
@@ -36,6 +39,16 @@ impl History {
         }
         self.failures = if passing { self.failures.saturating_add(1) } else { 0 };
         (self.last, self.incomplete) = (Some(run), false);
+    }
+
+    pub fn note_refill(&mut self, loss: Loss, started: Time, ended: Time) {
+        let refills = &mut self.refills[loss as usize];
+        *refills = Some(Refills::after(*refills, started, ended));
+    }
+
+    /// When keys that were lost in this way may be put back.
+    pub fn next_refill(&self, loss: Loss, now: Time) -> Time {
+        self.refills[loss as usize].map_or(now, |refills| refills.next(loss, now).max(now))
     }
 
     /// The lead for writes at `now`. Once the keys are ready for a peak, a `usual` lead that has
@@ -103,14 +116,14 @@ impl Refills {
     const STREAK: Duration = Duration::from_secs(60 * 60);
 
     /// Those `before`, and one more.
-    pub fn after(before: Option<Self>, started: Time, ended: Time) -> Self {
+    fn after(before: Option<Self>, started: Time, ended: Time) -> Self {
         let streak = before.filter(|before| started < before.ended + Self::STREAK);
         Self { count: streak.map_or(1, |before| before.count.saturating_add(1)), ended }
     }
 
-    /// When the next may begin. A cache that is too small would lose the keys again at once. It
-    /// may also evict its stamp, so after the fifth a wipe has to wait too.
-    pub fn next(self, loss: Loss, now: Time) -> Time {
+    /// When the next may begin. A cache that is too small would lose the keys again at once.
+    /// Without `INFO`, a stamp that it evicts passes for a wipe, so after the fifth a wipe has to wait too.
+    fn next(self, loss: Loss, now: Time) -> Time {
         let seconds = match loss {
             Loss::Wiped => self.count.checked_sub(5).map_or(0, |extra| (1 << extra.min(6)).min(60)),
             Loss::Evicted => (5_u64 << self.count.min(9)).min(30 * 60),
@@ -126,6 +139,8 @@ pub struct Settled {
     pub key: Template,
     /// How many keys the job had.
     pub keys: u64,
+    /// And how many members its filter.
+    pub members: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,4 +149,5 @@ pub struct Place {
     /// The server behind that name. The ledger is about this one, and no other.
     pub address: String,
     pub key: Template,
+    pub backup: Option<Twin>,
 }

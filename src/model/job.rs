@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use chrono_tz::Tz;
 
-use super::{Expiry, HoldFor, Peak, Place, Query, Schedule, Template, Time};
+use super::{
+    Backup, Expiry, Filter, HoldFor, Lookup, Peak, Place, Query, Schedule, Template, Time, Twin,
+};
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -23,6 +25,10 @@ pub struct Job {
     pub score: Option<String>,
     pub omit: Vec<String>,
     pub tags: Vec<Template>,
+    /// With it, the job's one key is a Bloom filter, and `value` says what its items are.
+    pub filter: Option<Filter>,
+    pub lookup: Option<Lookup>,
+    pub backup: Option<Backup>,
     pub expiry: Expiry,
     pub schedule: Schedule,
     pub peaks: Vec<Peak>,
@@ -44,7 +50,16 @@ impl Job {
             cache: self.cache.clone(),
             address: self.cache_address.clone(),
             key: self.key.clone(),
+            backup: self.backup.as_ref().map(|backup| backup.key.clone()),
         }
+    }
+
+    /// What goes when one of its keys is purged.
+    pub fn twins(&self) -> impl Iterator<Item = &Twin> {
+        self.backup
+            .iter()
+            .map(|backup| &backup.key)
+            .chain(self.lookup.iter().map(|lookup| &lookup.missing))
     }
 
     /// The longest time from one start to the next, if it runs at an interval.
@@ -86,6 +101,9 @@ impl Job {
             self.tags,
             lifetime,
             self.prune,
+            self.filter,
+            self.lookup.as_ref().map(|lookup| lookup.query.sql()),
+            self.backup.as_ref().map(|backup| (&backup.key, backup.expiry.shortest())),
         ]);
         xxhash_rust::xxh3::xxh3_64(settings.to_string().as_bytes())
     }
@@ -175,6 +193,9 @@ impl Job {
             score: None,
             omit: Vec::new(),
             tags: Vec::new(),
+            filter: None,
+            lookup: None,
+            backup: None,
             expiry,
             schedule,
             peaks: Vec::new(),

@@ -12,7 +12,7 @@ pub struct Peak {
     pub lead: Option<Duration>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Begins {
     At(Time),
     Cron(Box<Cron>),

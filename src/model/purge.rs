@@ -117,6 +117,10 @@ pub struct Purge {
     /// What it took from each job, by the ledgers. A purge by keys needs no such list.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub taken: BTreeMap<String, Reach>,
+    /// With this job's name it is no purge, and asks the job to load the keys for readers. The log
+    /// orders that with the job's other reads just as it does a purge.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub load_by: Option<String>,
 }
 
 /// How much of a job a purge takes, and so how much is to be read again.
@@ -129,13 +133,29 @@ pub enum Reach {
 }
 
 impl Purge {
+    pub fn new(selector: Selector, mode: Mode, actor: Actor, template: Option<Template>) -> Self {
+        Self { selector, mode, actor, template, taken: BTreeMap::new(), load_by: None }
+    }
+
+    pub fn load(job: &str, keys: Vec<String>, at: Time) -> Self {
+        let actor = Actor { at, role: Role::Reader, address: None };
+        Self {
+            load_by: Some(job.to_owned()),
+            ..Self::new(Selector::Keys(keys), Mode::Refresh, actor, None)
+        }
+    }
+
     pub fn reach(&self, job: &Job) -> Option<Reach> {
-        let Selector::Keys(keys) = &self.selector else {
-            return self.taken.get(&job.name).cloned();
+        let reach = match &self.selector {
+            _ if self.load_by.as_ref().is_some_and(|name| *name != job.name) => None,
+            Selector::Keys(keys) => {
+                let own = keys.iter().filter(|key| job.key.could_make(key.as_bytes()));
+                Some(Vec::from_iter(own.cloned())).filter(|own| !own.is_empty()).map(Reach::Keys)
+            }
+            _ => self.taken.get(&job.name).cloned(),
         };
-        let own: Vec<_> =
-            keys.iter().filter(|key| job.key.could_make(key.as_bytes())).cloned().collect();
-        (!own.is_empty()).then_some(Reach::Keys(own))
+        // A filter is only ever built whole.
+        reach.map(|reach| if job.filter.is_some() { Reach::Most } else { reach })
     }
 }
 
@@ -154,7 +174,7 @@ impl Purged {
     pub fn add(&mut self, purge: &Purge, job: &Job) {
         let reach = purge.reach(job);
         match &purge.selector {
-            Selector::Keys(_) => {}
+            Selector::Keys(_) => self.all |= reach == Some(Reach::Most),
             Selector::Prefix(prefix) => {
                 self.prefixes.insert(prefix.clone().into_bytes());
                 self.prefix_lengths.insert(prefix.len());

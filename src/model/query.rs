@@ -8,7 +8,7 @@ use sqlparser::ast::{
 };
 use sqlparser::dialect::{self, MySqlDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::parser::Parser;
-use sqlparser::tokenizer::{Token, Tokenizer};
+use sqlparser::tokenizer::{Location, Token, Tokenizer};
 
 use super::{Error, Result};
 
@@ -32,6 +32,16 @@ pub enum Dialect {
     Sqlite,
 }
 
+impl Dialect {
+    pub(super) fn grammar(self) -> &'static dyn dialect::Dialect {
+        match self {
+            Self::Postgres => &PostgreSqlDialect {},
+            Self::Mysql => &MySqlDialect {},
+            Self::Sqlite => &SQLiteDialect {},
+        }
+    }
+}
+
 /// One statement, without its final semicolon, so that it can stand inside another.
 #[derive(Clone, Debug)]
 pub struct Query {
@@ -53,11 +63,7 @@ enum Form {
 
 impl Query {
     pub fn parse(text: &str, dialect: Dialect) -> Result<Self> {
-        let dialect: &dyn dialect::Dialect = match dialect {
-            Dialect::Postgres => &PostgreSqlDialect {},
-            Dialect::Mysql => &MySqlDialect {},
-            Dialect::Sqlite => &SQLiteDialect {},
-        };
+        let dialect = dialect.grammar();
         let sql = only_statement(text, dialect)?.trim();
         if sql.is_empty() {
             return Err(Error::permanent("is empty").help("write a SELECT"));
@@ -126,10 +132,13 @@ fn only_statement<'a>(text: &'a str, dialect: &dyn dialect::Dialect) -> Result<&
     if rest.any(|token| !matches!(token.token, Token::Whitespace(_) | Token::SemiColon)) {
         return Err(Error::permanent("holds more than one statement").help("keep one SELECT"));
     }
-    // The tokenizer counts lines and characters, both from 1.
-    let line: usize = text.split_inclusive('\n').take(end.line as usize - 1).map(str::len).sum();
-    let before = text[line..].chars().take(end.column as usize - 1);
-    Ok(&text[..line + before.map(char::len_utf8).sum::<usize>()])
+    Ok(&text[..offset(text, end)])
+}
+
+/// The byte at `location` in `text`. The tokenizer counts lines and characters, both from 1.
+pub(super) fn offset(text: &str, Location { line, column }: Location) -> usize {
+    let line: usize = text.split_inclusive('\n').take(line as usize - 1).map(str::len).sum();
+    line + text[line..].chars().take(column as usize - 1).map(char::len_utf8).sum::<usize>()
 }
 
 fn select_list(body: &SetExpr) -> &[SelectItem] {

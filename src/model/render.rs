@@ -4,6 +4,7 @@ use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
 use super::{
     Cell, Entries, Error, Job, KeyType, Kind, Result, Row, Template, Words, closest, json, tagging,
+    words,
 };
 
 /// Far above any real key, and it keeps a batch of keys short.
@@ -62,6 +63,10 @@ impl Renderer {
         let value = match (&job.value, job.key_type) {
             (Some(template), KeyType::Array) => Value::Element(binder.template("value", template)),
             (Some(template), _) => Value::Text(binder.template("value", template)),
+            (None, _) if job.filter.is_some() => Value::Text(Bound {
+                holes: vec![Labelled { label: Vec::new(), column: 0 }],
+                tail: Vec::new(),
+            }),
             (None, KeyType::Hash) => Value::Fields(binder.all_but(&job.omit)),
             (None, _) => Value::Object(json_labels(binder.all_but(&job.omit))),
         };
@@ -91,6 +96,13 @@ impl Renderer {
             }
         }
         Ok(added)
+    }
+
+    /// Appends a filter's item for `row` to `out`, framed, and returns it; unless it has a NULL.
+    #[inline]
+    pub fn render_item<'a>(&self, row: Row<'_>, out: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+        let Value::Text(item) = &self.value else { return None };
+        words::frame_with(out, |out| item.write(row, out))
     }
 
     #[inline]

@@ -5,15 +5,18 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Error, Found, Time};
+use super::{Error, FilterReport, Found, Time};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Report {
     pub job: String,
     pub status: Status,
     pub trigger: Trigger,
     #[serde(flatten)]
     pub counts: Counts,
+    /// Of a bloom job whose read was complete.
+    #[serde(flatten)]
+    pub filter: Option<FilterReport>,
     /// The version of the job's keys: that of the last event about them.
     pub version: Option<i64>,
     #[schema(value_type = String, format = DateTime)]
@@ -32,6 +35,7 @@ impl Report {
             status: Status::Running,
             trigger,
             counts: Counts::default(),
+            filter: None,
             version: None,
             started_at,
             duration_ms: 0,

@@ -68,6 +68,18 @@ impl Rows {
         std::mem::replace(self, next)
     }
 
+    pub fn retain(&mut self, keep: impl Fn(Row<'_>) -> bool) {
+        let all = self.take();
+        for cell in all
+            .iter()
+            .filter(|row| keep(*row))
+            .flat_map(|row| (0..all.width).map(move |column| row.cell(column)))
+        {
+            self.cells.push(cell.bytes);
+            self.kinds.push(cell.kind);
+        }
+    }
+
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Row<'_>> {
         let count = self.kinds.len().checked_div(self.width).unwrap_or(0);
         (0..count).map(|row| Row { rows: self, first: row * self.width })

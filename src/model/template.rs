@@ -67,6 +67,28 @@ impl Template {
                 == self.literals.iter().map(|literal| colons(literal.as_bytes())).sum::<usize>()
     }
 
+    /// What `text` has from its first column to its last, if some row could render as it.
+    pub fn middle<'a>(&self, text: &'a [u8]) -> Option<&'a [u8]> {
+        self.could_make(text).then(|| &text[self.prefix().len()..text.len() - self.suffix().len()])
+    }
+
+    /// The rendering that has this [`Self::middle`].
+    pub fn around(&self, middle: &[u8]) -> Vec<u8> {
+        [self.prefix().as_bytes(), middle, self.suffix().as_bytes()].concat()
+    }
+
+    /// The same, after some more literal text.
+    #[must_use]
+    pub fn behind(&self, prefix: &str) -> Self {
+        let mut longer = self.clone();
+        longer.literals[0].insert_str(0, prefix);
+        longer
+    }
+
+    fn suffix(&self) -> &str {
+        self.literals[1..].last().map_or("", String::as_str)
+    }
+
     /// Every way to read `text` as this template: for each, the text of each column. `None` if
     /// there are very many.
     pub fn split<'a>(&self, text: &'a [u8]) -> Option<Vec<Vec<&'a [u8]>>> {

@@ -88,6 +88,20 @@ pub fn frame(word: &[u8], out: &mut Vec<u8>) {
     out.extend_from_slice(word);
 }
 
+/// As [`frame`], for the word that `write` appends. If that returns `false`, there is none.
+#[inline]
+pub fn frame_with(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>) -> bool) -> Option<&[u8]> {
+    let start = out.len();
+    out.extend_from_slice(&[0; 4]);
+    if !write(out) {
+        out.truncate(start);
+        return None;
+    }
+    let (length, word) = out[start..].split_at_mut(4);
+    length.copy_from_slice(&(word.len() as u32).to_le_bytes());
+    Some(word)
+}
+
 /// The words that [`frame`] wrote to `bytes`.
 pub fn unframe(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {

@@ -1,6 +1,7 @@
 //! Starting the work that is due, and taking note of how it ended.
 
 use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use chrono::Utc;
@@ -49,11 +50,29 @@ impl Scheduler {
 
         let running = self.slots.values().filter(|slot| slot.run().is_some());
         let mut lanes = Lanes::new(engine.catalog(), running.map(|slot| &*slot.job));
+        // A breaker's trial goes round the jobs, or one that cannot succeed would keep it open.
+        let mut trialists = HashMap::<&str, &Slot>::new();
+        for (_, slot) in
+            due.iter().filter(|(_, slot)| engine.source(&slot.job).breaker().open.is_some())
+        {
+            let turn = |slot: &Slot| {
+                let history = &slot.record.history;
+                (
+                    slot.askers.is_empty(),
+                    history.failures > 0,
+                    history.last.map(|last| last.started),
+                )
+            };
+            let first = trialists.entry(&slot.job.source).or_insert(slot);
+            *first = std::cmp::min_by_key(*first, *slot, |slot| turn(slot));
+        }
         let mut starts = Vec::new();
         for (due, slot) in due {
             let (job, open) = (&slot.job, engine.source(&slot.job).breaker().open);
             let is_shut = open.as_ref().is_some_and(|open| {
-                open.rests_at(now) || self.trials.get(&job.source) == Some(&open.trial)
+                open.rests_at(now)
+                    || self.trials.get(&job.source) == Some(&open.trial)
+                    || trialists.get(&*job.source).is_some_and(|first| first.job.name != job.name)
             });
             if !is_shut
                 && engine.standing(&job.cache) != Standing::Mending

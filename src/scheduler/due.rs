@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Outlook, peaks};
-use crate::model::{Beat, Job, LastRun, Schedule, Status, Time, Trigger};
+use crate::model::{Beat, Job, LastRun, Loss, Schedule, Status, Time, Trigger};
 use crate::state::{JobRecord, Tenure};
 
 /// Retries wait one second, then twice as long each time, up to this.
@@ -50,16 +50,20 @@ fn unless_paused(job: &Job, record: &JobRecord, outlook: &Outlook, now: Time) ->
     let retry = history.failures.checked_sub(1).map(|doublings| {
         let backoff = Duration::from_secs(1 << doublings.min(16)).min(LONGEST_BACKOFF);
         let recovered = outlook.recovered.filter(|recovered| *recovered > last.ended);
-        recovered.unwrap_or(Time::MAX_UTC).min(last.ended + backoff)
+        let at = recovered.unwrap_or(Time::MAX_UTC).min(last.ended + backoff);
+        // Another try would only push the other jobs' keys out again.
+        if history.overflowed { at.max(history.next_refill(Loss::Evicted, now)) } else { at }
     });
     // While the job is failing, its backoff decides.
     let purge = due(now, Trigger::Purge).filter(|_| history.incomplete && retry.is_none());
     let mending = match record.loss(now) {
         Some(loss) => {
-            let untried = record.lost.is_some_and(|(epoch, _)| last.epoch <= epoch);
-            let allowed = history.refills.map_or(now, |refills| refills.next(loss, now).max(now));
+            // A run that the loss itself cut off is no attempt to mend it.
+            let was_hit =
+                last.trigger != Trigger::CacheLost && history.failures == 1 && !history.overflowed;
+            let untried = was_hit || record.lost.is_some_and(|(epoch, _)| last.epoch <= epoch);
             let at = if untried { Some(now) } else { retry };
-            at.and_then(|at| due(at.max(allowed), Trigger::CacheLost))
+            at.and_then(|at| due(at.max(history.next_refill(loss, now)), Trigger::CacheLost))
         }
         None => retry.and_then(|at| due(at, Trigger::Retry)),
     };
@@ -100,9 +104,9 @@ pub fn is_stale(job: &Job, record: &JobRecord, now: Time) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{NextPeak, Risk};
+    use super::super::{NextPeak, Outage, Risk};
     use super::*;
-    use crate::model::{Begins, Cron, Expiry, Hold, Loss, Pause, Peak, Refills};
+    use crate::model::{Begins, Cron, Expiry, Hold, Pause, Peak};
 
     const MINUTE: Duration = Duration::from_secs(60);
 
@@ -218,8 +222,7 @@ mod tests {
                 record.lost = Some((record.epoch, loss));
                 let (second, trigger) = next(&job, &record, 0, now).unwrap();
                 run(&job, &mut record, (second, second), Status::Ok);
-                record.history.refills =
-                    Some(Refills::after(record.history.refills, at(second), at(second)));
+                record.history.note_refill(loss, at(second), at(second));
                 assert_eq!((trigger, next(&job, &record, 0, second)), (Trigger::CacheLost, None));
                 second - std::mem::replace(&mut now, second)
             })
@@ -254,7 +257,9 @@ mod tests {
         let job = with_peak(1000, MINUTE);
         let risk = |record: &JobRecord, running: Option<i64>, now| {
             let outlook = Outlook::starting(at(0), MINUTE);
-            NextPeak::of(&job, record, &outlook, running.map(at), false, at(now)).unwrap().risk
+            NextPeak::of(&job, record, &outlook, running.map(at), Outage::default(), at(now))
+                .unwrap()
+                .risk
         };
         let mut record = after(&job, 20, Status::Ok);
         assert_eq!([100, 979].map(|now| risk(&record, None, now)), [None, None]);

@@ -28,11 +28,11 @@ pub use forecast::{forecast, forecast_after};
 pub use handle::{Handle, Insight};
 pub use lanes::Lanes;
 pub use outlook::{Leads, Outlook};
-pub use peaks::{NextPeak, Risk};
+pub use peaks::{NextPeak, Outage, Risk};
 
 use crate::engine::{Engine, Tail};
 use crate::model::{Error, Pause, Report, Result, Status, Time, Trigger};
-use crate::state::State;
+use crate::state::{Loads, State};
 use alarm::Alarm;
 use dispatch::Outcome;
 use handle::Command;
@@ -42,7 +42,7 @@ use slot::{Extended, Slot};
 const REST: Duration = Duration::from_secs(1);
 const SHORT_REST: Duration = Duration::from_millis(100);
 /// The least time between two looks at the purge log.
-const PURGE_REST: Duration = Duration::from_millis(50);
+const PURGE_REST: Duration = Duration::from_millis(10);
 
 /// The two steps of shutting down.
 #[derive(Clone, Default)]
@@ -150,7 +150,7 @@ impl Scheduler {
             self.next_look = None;
                                 continue;
                             }
-                            () = state.loss_noted() => self.read_records().await,
+                            () = state.stirred() => self.read_records().await,
                             () = alarm.rung() => {
                                 if Utc::now() < std::mem::replace(&mut last_look, Utc::now()) {
                                     self.since.0 = self.since.0.min(last_look);
@@ -190,7 +190,8 @@ impl Scheduler {
         let removed =
             self.slots.extract_if(|_, slot| slot.position.is_none() && slot.active.is_none());
         removed.for_each(|(_, slot)| Self::dismiss(slot));
-        self.tail = Tail::after(0, engine.catalog().caches.keys().cloned().collect());
+        self.tail =
+            Tail::after(0, engine.catalog().caches.keys().cloned().collect()).with(Loads::All);
         (self.engine, self.since) = (engine, (now, cause));
         self.look_out(now);
         self.slots.values_mut().for_each(|slot| slot.replan(now));
@@ -265,6 +266,7 @@ impl Scheduler {
             let outlook = Outlook {
                 since: self.since,
                 lead: leads.of(&slot.job, slot.record.history.filled),
+                queue: leads.queue(&slot.job),
                 source_pause: engine.source(&slot.job).pause(),
                 recovered: engine.recovered(&slot.job),
             };

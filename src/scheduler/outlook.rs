@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::config::Catalog;
-use crate::model::{Filled, Job, Pause, Time, Trigger};
+use crate::model::{Begins, Filled, Job, Pause, Time, Trigger};
 use crate::state::JobRecord;
 
 /// What a job that has never run is thought to take.
@@ -18,6 +18,8 @@ pub struct Outlook {
     pub since: (Time, Trigger),
     /// For peaks that have none of their own.
     pub lead: Duration,
+    /// How long its source takes for all jobs that have one of its peaks.
+    pub queue: Duration,
     pub source_pause: Option<Pause>,
     /// When its source or its cache last came back.
     pub recovered: Option<Time>,
@@ -26,7 +28,13 @@ pub struct Outlook {
 impl Outlook {
     /// For a daemon that starts `now`, and finds nothing amiss.
     pub fn starting(now: Time, lead: Duration) -> Self {
-        Self { since: (now, Trigger::Startup), lead, source_pause: None, recovered: None }
+        Self {
+            since: (now, Trigger::Startup),
+            lead,
+            queue: Duration::ZERO,
+            source_pause: None,
+            recovered: None,
+        }
     }
 
     /// The job's own pause or its source's, whichever ends later.
@@ -44,32 +52,47 @@ pub struct Leads<'a> {
     catalog: &'a Catalog,
     /// For each source, the time that all of its jobs take one after the other.
     totals: HashMap<&'a str, Duration>,
+    /// The same for the jobs that have run and share a peak.
+    crowds: HashMap<(&'a str, &'a Begins), Duration>,
 }
 
 impl<'a> Leads<'a> {
     pub fn new(catalog: &'a Catalog, filled: impl Fn(&Job) -> Option<Filled>) -> Self {
-        let mut totals = HashMap::new();
-        for job in &catalog.jobs {
-            *totals.entry(&*job.source).or_default() += takes(filled(job));
+        let (mut totals, mut crowds) = (HashMap::new(), HashMap::new());
+        for (job, filled) in catalog.jobs.iter().map(|job| (job, filled(job))) {
+            *totals.entry(&*job.source).or_default() += takes(filled);
+            for (peak, filled) in job.peaks.iter().filter_map(|peak| Some((peak, filled?))) {
+                *crowds.entry((&*job.source, &peak.begins)).or_default() += filled.takes;
+            }
         }
-        Self { catalog, totals }
+        Self { catalog, totals, crowds }
     }
 
     /// Twice the time that the job takes if all others of its source go first, and a margin.
     pub fn of(&self, job: &Job, filled: Option<Filled>) -> Duration {
-        let source = self.catalog.sources.get(&job.source);
-        let Some(source) = source.filter(|_| job.peaks.iter().any(|peak| peak.lead.is_none()))
-        else {
+        if job.peaks.iter().all(|peak| peak.lead.is_some()) {
             return Duration::ZERO;
-        };
-        let lanes = match source.limits.max_rows_per_second {
-            Some(_) => 1,
-            None => source.limits.max_concurrent.min(self.catalog.max_concurrent_runs),
-        };
+        }
         let others = self.totals.get(&*job.source).copied().unwrap_or_default();
-        let others = others.saturating_sub(takes(filled)) / lanes as u32;
+        let others = others.saturating_sub(takes(filled)) / self.lanes(job);
         // Whole seconds, so that it does not move with every run.
         Duration::from_secs((2 * (takes(filled) + others)).as_secs() + 1) + MARGIN
+    }
+
+    pub fn queue(&self, job: &Job) -> Duration {
+        let crowds =
+            job.peaks.iter().filter_map(|peak| self.crowds.get(&(&*job.source, &peak.begins)));
+        crowds.min().map_or(Duration::ZERO, |total| {
+            Duration::from_secs((*total / self.lanes(job)).as_secs())
+        })
+    }
+
+    /// How many runs of the job's source make progress at once.
+    fn lanes(&self, job: &Job) -> u32 {
+        let limits = self.catalog.sources.get(&job.source).map(|source| source.limits);
+        let unthrottled = limits.filter(|limits| limits.max_rows_per_second.is_none());
+        unthrottled
+            .map_or(1, |limits| limits.max_concurrent.min(self.catalog.max_concurrent_runs) as u32)
     }
 }
 

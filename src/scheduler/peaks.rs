@@ -79,8 +79,15 @@ pub enum Risk {
     Paused,
     /// The last run did not finish, or the source or the cache is away.
     Failing,
-    /// Past runs took longer than the time that is left for this one.
+    /// Past runs took longer than the time that is left, alone or with those for the same peak.
     TooSlow,
+}
+
+/// Which of a job's servers are down.
+#[derive(Clone, Copy, Default)]
+pub struct Outage {
+    pub source: bool,
+    pub cache: bool,
 }
 
 impl NextPeak {
@@ -91,17 +98,19 @@ impl NextPeak {
         record: &JobRecord,
         outlook: &Outlook,
         running: Option<Time>,
-        is_cut_off: bool,
+        outage: Outage,
         now: Time,
     ) -> Option<Self> {
         let (history, filled) = (&record.history, record.history.filled);
         let takes = filled.map_or(Duration::ZERO, |filled| filled.takes);
-        let is_failing = is_cut_off
+        let is_failing = outage.cache
+            || outage.source
             || history.last.is_some_and(|last| !matches!(last.status, Status::Ok | Status::Held));
         let assess = |peak: &Peak| {
             let occasion = peak.first_after(now - peak.lasts, outlook.lead)?;
             let Occasion { warms, begins, ends } = occasion;
-            let ready = record.loss(now).is_none()
+            let ready = !outage.cache
+                && record.loss(now).is_none()
                 && filled.is_some_and(|filled| serves(peak, &filled, occasion, now));
             let under_way = running.filter(|started| *started >= warms);
             let risk = match under_way.unwrap_or(warms.max(now)) {
@@ -112,6 +121,7 @@ impl NextPeak {
                 }
                 _ if is_failing => Some(Risk::Failing),
                 start if start + takes > begins => Some(Risk::TooSlow),
+                _ if now < warms && warms + outlook.queue > begins => Some(Risk::TooSlow),
                 _ => None,
             };
             Some(Self { warms, begins, ends, ready, risk })

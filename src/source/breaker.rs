@@ -1,5 +1,6 @@
 //! The circuit breaker: a database that keeps failing is left alone, and then tried by one query.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::model::{Error, Result, Retry, Time};
@@ -11,6 +12,8 @@ const LONGEST_REST: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Breaker {
+    /// For the log.
+    source: Arc<str>,
     failures: u32,
     pub open: Option<Open>,
     /// When a query last succeeded after one had failed.
@@ -33,6 +36,10 @@ impl Open {
 }
 
 impl Breaker {
+    pub(super) fn of(source: &str) -> Self {
+        Self { source: source.into(), ..Self::default() }
+    }
+
     /// Fails if no query may begin now.
     pub(super) fn admit(&mut self, now: Time) -> Result<()> {
         match &mut self.open {
@@ -53,12 +60,20 @@ impl Breaker {
     /// Notes how a query went. One that the database refuses for good shows that it is up.
     pub(super) fn note(&mut self, error: Option<&Error>, now: Time) {
         let Some(error) = error.filter(|error| error.retry == Retry::Passing) else {
-            let recovered = if self.failures > 0 { Some(now) } else { self.recovered };
-            *self = Self { recovered, ..Self::default() };
+            self.note_rows(now);
+            self.recovered =
+                if std::mem::take(&mut self.failures) > 0 { Some(now) } else { self.recovered };
             return;
         };
         self.failures = self.failures.saturating_add(1);
         if self.failures >= THRESHOLD {
+            if self.open.is_none() {
+                let source = &*self.source;
+                tracing::warn!(
+                    source,
+                    "the circuit breaker of source `{source}` has opened: {error}"
+                );
+            }
             let rest = self.open.as_ref().map_or(Duration::from_secs(1), |open| open.rest);
             self.open = Some(Open { trial: now + rest, rest, cause: error.message.clone() });
         }
@@ -68,6 +83,11 @@ impl Breaker {
     pub(super) fn note_rows(&mut self, now: Time) {
         if self.open.take().is_some() {
             self.recovered = Some(now);
+            tracing::info!(
+                source = &*self.source,
+                "the circuit breaker of source `{}` has closed",
+                self.source
+            );
         }
     }
 

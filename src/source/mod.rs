@@ -7,6 +7,7 @@
 //! stalls no other.
 
 mod breaker;
+mod lookup;
 mod mysql;
 mod narrow;
 mod postgres;
@@ -64,13 +65,13 @@ enum Backend {
 }
 
 impl Server {
-    fn new(database: &Database) -> Self {
+    fn new(name: &str, database: &Database) -> Self {
         let backend = match database {
             Database::Postgres(server) => Backend::Postgres(Pool::new(server)),
             Database::Mysql(server) => Backend::Mysql(Pool::new(server)),
             Database::Sqlite(path) => Backend::Sqlite(path.clone()),
         };
-        Self { backend, breaker: Arc::default() }
+        Self { backend, breaker: Arc::new(Breaker::of(name).into()) }
     }
 }
 
@@ -91,7 +92,10 @@ impl Source {
             Some(old) if (&old.config.database, &old.config.primary) == servers => {
                 (old.usual.clone(), old.primary.clone())
             }
-            _ => (Server::new(&config.database), config.primary.as_ref().map(Server::new)),
+            _ => (
+                Server::new(name, &config.database),
+                config.primary.as_ref().map(|primary| Server::new(name, primary)),
+            ),
         };
         let permits = before
             .filter(|old| old.config.limits.max_concurrent == limits.max_concurrent)
@@ -121,6 +125,14 @@ impl Source {
     /// How many of its permits are in use.
     pub fn queries(&self) -> usize {
         self.config.limits.max_concurrent - self.permits.available_permits()
+    }
+
+    /// Fails if the breaker would let no narrowed read through now.
+    pub fn check_breaker(&self) -> Result<()> {
+        let mut breaker = self.primary.as_ref().unwrap_or(&self.usual).breaker.lock().clone();
+        breaker
+            .admit(Utc::now())
+            .map_err(|error| error.within(format_args!("source `{}`", self.name)))
     }
 
     pub fn allow_trial(&self) {

@@ -64,25 +64,41 @@ impl server::Session for Session {
         let names: Vec<_> =
             statement.columns().iter().map(|column| column.name().to_owned()).collect();
         let class = |column: usize| class(&statement.columns()[column]);
-        let sql = narrow::sql(Dialect::Mysql, query, sink.narrowing(), &names, class);
+        let mut statements =
+            narrow::statements(Dialect::Mysql, query, sink.narrowing(), &names, class);
         let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
         let mut forms = Vec::new();
         for column in statement.columns() {
             forms.push(self.form(query, column).await.map_err(Self::explain)?);
         }
-        let mut stream = raw_sql(AssertSqlSafe(sql)).fetch(&mut self.0);
-        while let Some(row) = stream.try_next().await.map_err(Self::explain)? {
-            for (column, form) in forms.iter().enumerate() {
-                let text: Option<&[u8]> = row.try_get_unchecked(column).map_err(Error::passing)?;
-                rows.push(|out| text.map_or(Kind::Null, |text| form.write(text, out)));
+        while let Some(statement) = statements.pop() {
+            let mut stream =
+                raw_sql(AssertSqlSafe(sink.next_statement(&statement))).fetch(&mut self.0);
+            let mut next = stream.try_next().await;
+            // A text that the column's character set or its date cannot hold.
+            if let Err(sqlx::Error::Database(error)) = &next
+                && statement.keys() > 0
+                && matches!(number(&**error), 1267 | 1270 | 1271 | 1525 | 3854 | 3988)
+            {
+                statements.extend(statement.halves());
+                continue;
             }
-            if rows.is_full() {
-                sink.send(&mut rows).await?;
+            while let Some(row) = next.map_err(Self::explain)? {
+                for (column, form) in forms.iter().enumerate() {
+                    let text: Option<&[u8]> =
+                        row.try_get_unchecked(column).map_err(Error::passing)?;
+                    rows.push(|out| text.map_or(Kind::Null, |text| form.write(text, out)));
+                }
+                if rows.is_full() {
+                    sink.send(&mut rows).await?;
+                }
+                next = stream.try_next().await;
             }
+            drop(stream);
+            self.refuse_cut_values().await?;
+            sink.send(&mut rows).await?;
         }
-        drop(stream);
-        self.refuse_cut_values().await?;
-        sink.send(&mut rows).await
+        Ok(())
     }
 
     async fn stop(&mut self, (connection, server): Self::Id) -> sqlx::Result<()> {

@@ -9,21 +9,45 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use crate::model::{Dialect, Job, Query, columns_named};
+use super::lookup::{Statement, Wanted};
+use crate::model::{Dialect, Job, Lookup, Query, columns_named};
 
 /// With more values than this, reading all is about as cheap.
 const MOST_VALUES: usize = 20_000;
 
+/// How to read only the rows of some keys.
+#[derive(Debug)]
+pub enum Narrowing {
+    /// By conditions around the job's query.
+    Around(Values),
+    Lookup(Wanted),
+}
+
+impl Narrowing {
+    /// With the query whose columns the rows have.
+    pub fn to_keys<'a, 'j>(
+        job: &'j Job,
+        keys: impl Iterator<Item = &'a [u8]>,
+    ) -> (&'j Query, Self) {
+        match &job.lookup {
+            Some(Lookup { query, .. }) => {
+                (query.blank(), Self::Lookup(Wanted::new(query, &job.key, keys)))
+            }
+            None => (&job.query, Self::Around(Values::of(job, keys))),
+        }
+    }
+}
+
 /// The values that each of a key's columns can have in the wanted rows.
 #[derive(Debug, Default)]
-pub struct Narrowing {
+pub struct Values {
     values: BTreeMap<String, BTreeSet<Vec<u8>>>,
     /// Whether the order of the rows matters.
     ordered: bool,
 }
 
-impl Narrowing {
-    pub fn to_keys<'a>(job: &Job, keys: impl Iterator<Item = &'a [u8]>) -> Self {
+impl Values {
+    fn of<'a>(job: &Job, keys: impl Iterator<Item = &'a [u8]>) -> Self {
         let columns = job.key.columns();
         let mut values: BTreeMap<_, _> =
             columns.iter().map(|name| (name.clone(), BTreeSet::new())).collect();
@@ -41,7 +65,8 @@ impl Narrowing {
 /// What a column is, as far as comparing it with a part of a key goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
-    /// An integer or a decimal.
+    Integer,
+    /// A decimal.
     Exact,
     Text,
     Bytes,
@@ -54,11 +79,26 @@ pub(super) enum Class {
     Other,
 }
 
-/// The statement to run for `query`, whose `columns` are each of some `class`.
-pub(super) fn sql(
+/// The statements to run for `query`, whose `columns` are each of some `class`.
+pub(super) fn statements(
     dialect: Dialect,
     query: &Query,
     narrowing: Option<&Narrowing>,
+    columns: &[String],
+    class: impl Fn(usize) -> Class,
+) -> Vec<Statement> {
+    let values = match narrowing {
+        Some(Narrowing::Lookup(wanted)) => return wanted.statements(dialect, columns, class),
+        Some(Narrowing::Around(values)) => Some(values),
+        None => None,
+    };
+    vec![Statement::Plain(around(dialect, query, values, columns, class))]
+}
+
+fn around(
+    dialect: Dialect,
+    query: &Query,
+    narrowing: Option<&Values>,
     columns: &[String],
     class: impl Fn(usize) -> Class,
 ) -> String {
@@ -90,31 +130,23 @@ fn condition(
     let mut literals = Vec::new();
     for value in values {
         let (text, hex) = (str::from_utf8(value).ok(), hex::encode(value));
-        let shaped = |shape: &str| {
-            let fits = |(byte, wanted): (u8, u8)| {
-                if wanted == b'x' { byte.is_ascii_hexdigit() } else { byte == wanted }
-            };
-            text.filter(|text| {
-                text.len() == shape.len() && text.bytes().zip(shape.bytes()).all(fits)
-            })
-        };
         match (class, dialect) {
             (Class::Other, _) => return None,
             // NaN and the infinities have names, and far dates have other shapes.
-            (Class::Exact, _) if matches!(text, Some("NaN" | "Infinity" | "-Infinity")) => {
+            (Class::Integer | Class::Exact, _)
+                if matches!(text, Some("NaN" | "Infinity" | "-Infinity")) =>
+            {
                 return None;
             }
-            (Class::Exact, _) => {
+            (Class::Integer | Class::Exact, _) => {
                 literals.extend(text.filter(|text| is_decimal(text)).map(str::to_owned))
             }
             (Class::Date, _) => {
-                let date = shaped("xxxx-xx-xx").filter(|text| *text >= "0001")?;
+                let date = text.filter(|text| has_shape(text, "xxxx-xx-xx") && *text >= "0001")?;
                 literals.push(format!("'{}'", date.parse::<chrono::NaiveDate>().ok()?));
             }
             (Class::Uuid, _) => {
-                literals.extend(
-                    shaped("xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx").map(|text| format!("'{text}'")),
-                );
+                literals.extend(text.filter(|text| is_uuid(text)).map(|text| format!("'{text}'")));
             }
             (Class::Bytes, Dialect::Postgres) => literals.push(format!("decode('{hex}', 'hex')")),
             (Class::Bytes, _) => literals.push(format!("x'{hex}'")),
@@ -150,13 +182,25 @@ fn condition(
     })
 }
 
-fn is_decimal(text: &str) -> bool {
+/// Whether `text` is `shape`, with a hex digit for each `x`.
+fn has_shape(text: &str, shape: &str) -> bool {
+    let fits = |(byte, wanted): (u8, u8)| {
+        if wanted == b'x' { byte.is_ascii_hexdigit() } else { byte == wanted }
+    };
+    text.len() == shape.len() && text.bytes().zip(shape.bytes()).all(fits)
+}
+
+pub(super) fn is_uuid(text: &str) -> bool {
+    has_shape(text, "xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx")
+}
+
+pub(super) fn is_decimal(text: &str) -> bool {
     let digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     text.strip_prefix('-').unwrap_or(text).splitn(2, '.').all(digits)
 }
 
 /// A PostgreSQL string in which all but letters and digits are escapes.
-fn escaped(text: &str) -> String {
+pub(super) fn escaped(text: &str) -> String {
     let mut literal = String::from("e'");
     for letter in text.chars() {
         match letter {

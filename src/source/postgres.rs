@@ -7,9 +7,10 @@
 use futures_util::TryStreamExt;
 use secrecy::ExposeSecret;
 use sqlx::error::DatabaseError;
-use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection, PgRow, PgSslMode};
+use sqlx::postgres::{PgColumn, PgConnectOptions, PgConnection, PgDatabaseError, PgRow, PgSslMode};
 use sqlx::{AssertSqlSafe, Column, ConnectOptions, Connection, Row, raw_sql};
 
+use super::lookup::Statement;
 use super::narrow::{self, Class};
 use super::postgres_text::{Form, push_row};
 use super::server::{self, Session as _};
@@ -60,20 +61,15 @@ impl server::Session for Session {
             forms.push(self.form(oid).await.map_err(Self::explain)?);
         }
         let class = |column: usize| class(types[column], &forms[column]);
-        let sql = narrow::sql(Dialect::Postgres, query, sink.narrowing(), &names, class);
-        let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
-        if let Some(step) = sink.step() {
-            return self.fetch(&sql, step, &forms, rows, sink).await;
+        let statements =
+            narrow::statements(Dialect::Postgres, query, sink.narrowing(), &names, class);
+        let Some(rows) = sink.begin(names)? else { return Ok(()) };
+        let mut out = Out { forms, rows, sink };
+        match (&statements[..], out.sink.step()) {
+            ([Statement::Plain(sql)], None) => self.copy(sql, &mut out).await,
+            ([Statement::Plain(sql)], Some(step)) => self.fetch(sql, step, &mut out).await,
+            _ => self.look_up(statements, &mut out).await,
         }
-        let copy = format!("copy ({sql}\n) to stdout");
-        let mut lines = self.0.copy_out_raw(&copy).await.map_err(Self::explain)?;
-        while let Some(line) = lines.try_next().await.map_err(Self::explain)? {
-            push_row(&line, &forms, &mut rows)?;
-            if rows.is_full() {
-                sink.send(&mut rows).await?;
-            }
-        }
-        sink.send(&mut rows).await
     }
 
     async fn stop(&mut self, (pid, began): Self::Id) -> sqlx::Result<()> {
@@ -104,40 +100,87 @@ impl server::Session for Session {
     }
 }
 
+/// Where the rows of a query go.
+struct Out<'a> {
+    forms: Vec<Form>,
+    rows: Rows,
+    sink: &'a mut Sink,
+}
+
+/// A data exception that points into the statement comes before any row.
+fn is_about_a_literal(error: &sqlx::Error) -> bool {
+    let error =
+        error.as_database_error().and_then(|error| error.try_downcast_ref::<PgDatabaseError>());
+    error.is_some_and(|error| error.code().starts_with("22") && error.position().is_some())
+}
+
 impl Session {
-    /// Reads `step` rows at a time. By `COPY` the server would run ahead until the network's
-    /// buffers are full, which is many seconds' worth at a low rate.
-    async fn fetch(
-        &mut self,
-        sql: &str,
-        step: usize,
-        forms: &[Form],
-        mut rows: Rows,
-        sink: &Sink,
-    ) -> Result<()> {
-        let declare = format!(
-            "set local cursor_tuple_fraction = 1; declare preheat no scroll cursor for {sql}\n"
-        );
-        raw_sql(AssertSqlSafe(declare)).execute(&mut self.0).await.map_err(Self::explain)?;
-        loop {
-            let mut page =
-                raw_sql(AssertSqlSafe(format!("fetch {step} from preheat"))).fetch(&mut self.0);
-            let mut count = 0;
-            while let Some(row) = page.try_next().await.map_err(Self::explain)? {
-                for (column, form) in forms.iter().enumerate() {
-                    let text: Option<&[u8]> =
-                        row.try_get_raw(column).map_err(Self::explain)?.as_bytes().ok();
-                    rows.push(|out| text.map_or(Kind::Null, |text| form.write(text, out)));
-                }
-                count += 1;
-                if rows.is_full() {
-                    sink.send(&mut rows).await?;
-                }
-            }
-            if count < step {
-                return sink.send(&mut rows).await;
+    async fn copy(&mut self, sql: &str, Out { forms, rows, sink }: &mut Out<'_>) -> Result<()> {
+        let copy = format!("copy ({sql}\n) to stdout");
+        let mut lines = self.0.copy_out_raw(&copy).await.map_err(Self::explain)?;
+        while let Some(line) = lines.try_next().await.map_err(Self::explain)? {
+            push_row(&line, forms, rows)?;
+            if rows.is_full() {
+                sink.send(rows).await?;
             }
         }
+        sink.send(rows).await
+    }
+
+    /// Reads `step` rows at a time. By `COPY` the server would run ahead until the network's
+    /// buffers are full, which is many seconds' worth at a low rate.
+    async fn fetch(&mut self, sql: &str, step: usize, out: &mut Out<'_>) -> Result<()> {
+        let declare = "set local cursor_tuple_fraction = 1; declare preheat no scroll cursor for";
+        self.execute(format!("{declare} {sql}\n")).await?;
+        while self
+            .select(format!("fetch {step} from preheat"), out)
+            .await?
+            .map_err(Self::explain)?
+            == step
+        {}
+        out.sink.send(&mut out.rows).await
+    }
+
+    async fn look_up(&mut self, mut statements: Vec<Statement>, out: &mut Out<'_>) -> Result<()> {
+        self.execute("savepoint preheat".into()).await?;
+        while let Some(statement) = statements.pop() {
+            match self.select(out.sink.next_statement(&statement), out).await? {
+                Ok(_) => out.sink.send(&mut out.rows).await?,
+                Err(error) if is_about_a_literal(&error) => {
+                    self.execute("rollback to preheat".into()).await?;
+                    statements.extend(statement.halves());
+                }
+                Err(error) => return Err(Self::explain(error)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns how many rows `sql` had, or what the server said instead.
+    async fn select(
+        &mut self,
+        sql: String,
+        Out { forms, rows, sink }: &mut Out<'_>,
+    ) -> Result<sqlx::Result<usize>> {
+        let (mut result, mut count) = (raw_sql(AssertSqlSafe(sql)).fetch(&mut self.0), 0);
+        loop {
+            let row = match result.try_next().await {
+                Ok(Some(row)) => row,
+                end => return Ok(end.map(|_| count)),
+            };
+            for (column, form) in forms.iter().enumerate() {
+                let text = row.try_get_raw(column).map_err(Self::explain)?.as_bytes().ok();
+                rows.push(|out| text.map_or(Kind::Null, |text| form.write(text, out)));
+            }
+            count += 1;
+            if rows.is_full() {
+                sink.send(rows).await?;
+            }
+        }
+    }
+
+    async fn execute(&mut self, sql: String) -> Result<()> {
+        raw_sql(AssertSqlSafe(sql)).execute(&mut self.0).await.map(drop).map_err(Self::explain)
     }
 
     async fn ask(&mut self, sql: String) -> sqlx::Result<PgRow> {
@@ -188,7 +231,8 @@ impl Session {
 
 fn class(oid: u32, form: &Form) -> Class {
     match (oid, form) {
-        (20 | 21 | 23 | 1700, _) => Class::Exact,
+        (20 | 21 | 23, _) => Class::Integer,
+        (1700, _) => Class::Exact,
         (25 | 1043, _) => Class::Text,
         (2950, _) => Class::Uuid,
         (1082, _) => Class::Date,

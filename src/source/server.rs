@@ -89,7 +89,11 @@ impl<S: Session> Pool<S> {
                 tracing::warn!("a query that is no longer wanted may still be running: {error}");
             }
         } else if matches!(timeout(CONNECT_TIMEOUT, session.end()).await, Ok(Ok(()))) {
-            self.keep(session);
+            match outcome {
+                Ok(()) => self.keep(session),
+                // After a `COPY` that fails at once, sqlx is out of step with the server.
+                Err(_) => _ = timeout(CONNECT_TIMEOUT, session.close()).await,
+            }
         }
         outcome
     }

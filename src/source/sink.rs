@@ -7,9 +7,10 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
+use super::lookup::Statement;
 use super::throttle::Throttle;
 use super::{Breaker, Narrowing, QUEUE};
-use crate::model::{Error, Result, Rows};
+use crate::model::{Error, Result, Row, Rows};
 
 /// How much of a query's result is wanted.
 pub(super) enum Extent {
@@ -18,7 +19,15 @@ pub(super) enum Extent {
     Narrowed(Narrowing),
 }
 
+type Sieve = Box<dyn Fn(Row<'_>) -> bool + Send + Sync>;
+
 pub(super) struct Sink {
+    /// Tells the rows of the present statement that count.
+    sieve: Option<Sieve>,
+    /// A key that has no row costs the database something too. So the rate is charged for each key
+    /// of a lookup, and then not for as many rows.
+    keys: usize,
+    prepaid: usize,
     extent: Extent,
     columns: Option<oneshot::Sender<Vec<String>>>,
     queue: mpsc::UnboundedSender<(Rows, OwnedSemaphorePermit)>,
@@ -37,7 +46,17 @@ impl Sink {
         breaker: Arc<Mutex<Breaker>>,
     ) -> Self {
         let room = Arc::new(Semaphore::new(QUEUE));
-        Self { extent, columns: Some(columns), queue, room, throttle, breaker }
+        Self {
+            sieve: None,
+            keys: 0,
+            prepaid: 0,
+            extent,
+            columns: Some(columns),
+            queue,
+            room,
+            throttle,
+            breaker,
+        }
     }
 
     /// With a limit on the rate, how many rows to ask the database for at once.
@@ -62,11 +81,24 @@ impl Sink {
         Ok(rows)
     }
 
+    /// The rows that follow are those of `statement`. Returns its SQL.
+    pub fn next_statement(&mut self, statement: &Statement) -> String {
+        self.sieve = statement.sieve().map(|sieve| Box::new(sieve) as Sieve);
+        (self.keys, self.prepaid) = (self.keys + statement.keys(), statement.keys());
+        statement.sql()
+    }
+
     /// Passes `rows` on, and waits while the queue is full or the rate is used up.
-    pub async fn send(&self, rows: &mut Rows) -> Result<()> {
+    pub async fn send(&mut self, rows: &mut Rows) -> Result<()> {
         // A long query that delivers is proof enough.
         self.breaker.lock().note_rows(Utc::now());
-        let paid_at = self.throttle.charge(rows.iter().len(), Instant::now());
+        let covered = self.prepaid.min(rows.iter().len());
+        self.prepaid -= covered;
+        let owed = std::mem::take(&mut self.keys) + rows.iter().len() - covered;
+        let paid_at = self.throttle.charge(owed, Instant::now());
+        if let Some(sieve) = &self.sieve {
+            rows.retain(sieve);
+        }
         let sending = async {
             let room = self.room.clone().acquire_many_owned(rows.size().min(QUEUE) as u32).await;
             self.queue.send((rows.take(), room.ok()?)).ok()?;
@@ -82,7 +114,7 @@ impl Sink {
     }
 
     /// As [`Self::send`], from a thread outside the runtime.
-    pub fn blocking_send(&self, rows: &mut Rows) -> Result<()> {
+    pub fn blocking_send(&mut self, rows: &mut Rows) -> Result<()> {
         tokio::runtime::Handle::current().block_on(self.send(rows))
     }
 

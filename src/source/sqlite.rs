@@ -39,21 +39,25 @@ fn stream(path: &Path, query: &Query, mut sink: Sink) -> Result<()> {
         Form::Timestamp => Class::Other,
         Form::Json | Form::Text => Class::Dynamic,
     };
-    let sql = narrow::sql(Dialect::Sqlite, query, sink.narrowing(), &names, class);
+    let statements = narrow::statements(Dialect::Sqlite, query, sink.narrowing(), &names, class);
     let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
 
-    let mut statement = connection.prepare(&sql).map_err(explain)?;
-    let mut cursor = statement.query([]).map_err(explain)?;
-    while let Some(row) = cursor.next().map_err(explain)? {
-        for (column, form) in forms.iter().enumerate() {
-            let value = row.get_ref(column).map_err(explain)?;
-            rows.push(|out| form.write(value, out));
+    for statement in statements {
+        let mut statement =
+            connection.prepare(&sink.next_statement(&statement)).map_err(explain)?;
+        let mut cursor = statement.query([]).map_err(explain)?;
+        while let Some(row) = cursor.next().map_err(explain)? {
+            for (column, form) in forms.iter().enumerate() {
+                let value = row.get_ref(column).map_err(explain)?;
+                rows.push(|out| form.write(value, out));
+            }
+            if rows.is_full() {
+                sink.blocking_send(&mut rows)?;
+            }
         }
-        if rows.is_full() {
-            sink.blocking_send(&mut rows)?;
-        }
+        sink.blocking_send(&mut rows)?;
     }
-    sink.blocking_send(&mut rows)
+    Ok(())
 }
 
 fn explain(error: rusqlite::Error) -> Error {

@@ -44,6 +44,8 @@ pub struct Progress {
     /// The purges up to these versions need no more reading, by keys and by a full run.
     pub reread: i64,
     pub reloaded: i64,
+    /// Whether the loads up to `reread` can leave the log.
+    pub forgets_loads: bool,
 }
 
 /// How a lease ends.
@@ -195,6 +197,12 @@ async fn advance(
 ) -> Result<()> {
     // The clock is locked before the job, as everywhere.
     events::append(connection, Vec::from_iter(progress.notice), now).await?;
+    if progress.forgets_loads {
+        let forget = query(
+            "delete from preheat_purges where load_by <> '' and load_by = $1 and version <= $2",
+        );
+        forget.bind(&lease.job).bind(progress.reread).execute(&mut *connection).await?;
+    }
     let advance = query(
         "update preheat_jobs
          set reread = case when reread < $3 then $3 else reread end,

@@ -26,24 +26,48 @@ impl State {
         );
         let hit =
             self.execute(query(note).bind(address).bind(stamp).bind(Loss::Wiped as i64)).await;
-        self.losses.notify_one();
+        self.stir();
         hit
     }
 
     /// Notes that keys of `job` are gone, unless it has had a lease after the one with `epoch`.
-    pub async fn note_eviction(&self, job: &str, epoch: i64) -> Result<bool> {
+    pub async fn note_loss(&self, job: &str, epoch: i64, loss: Loss) -> Result<bool> {
         let note = self.sql(
             "update preheat_jobs set lost_epoch = epoch, loss = $3, changed_at = {now}
              where name = $1 and epoch = $2 and lost_epoch < epoch",
         );
-        let hit = self.execute(query(note).bind(job).bind(epoch).bind(Loss::Evicted as i64)).await;
-        self.losses.notify_one();
+        let hit = self.execute(query(note).bind(job).bind(epoch).bind(loss as i64)).await;
+        self.stir();
         Ok(hit? == 1)
     }
 
-    /// Returns when this process has noted a loss. One task may wait for that.
-    pub async fn loss_noted(&self) {
-        self.losses.notified().await;
+    /// Tells the scheduler that jobs may have fallen due.
+    pub fn stir(&self) {
+        self.stirring.notify_one();
+    }
+
+    /// One task may wait for that.
+    pub async fn stirred(&self) {
+        self.stirring.notified().await;
+    }
+
+    /// Notes that the cache at `address` has evicted its stamp, which says nothing of any job.
+    pub async fn forget_stamps(&self, address: &str) -> Result<()> {
+        self.execute(query("update preheat_jobs set stamp = 0 where cache = $1").bind(address))
+            .await
+            .map(drop)
+    }
+
+    /// Takes the keys that `have_no_row` out of the job's sample, so that nobody misses them.
+    pub async fn unsample(&self, job: &str, have_no_row: impl Fn(&[u8]) -> bool) -> Result<()> {
+        let sample = self.sample(job).await?;
+        let left: Words = sample.iter().filter(|key| !have_no_row(key)).collect();
+        if left.len() == sample.len() {
+            return Ok(());
+        }
+        let mut write = self.write().await?;
+        store_sample(&mut write, job, &left).await?;
+        write.commit().await
     }
 
     /// Some of the keys that the job's last complete run wrote.

@@ -26,7 +26,7 @@ use tokio::sync::{Mutex, Notify, watch};
 pub use events::Stored;
 pub use lease::{Claim, Lease, Progress, Release, Stamp};
 pub use ledger::{Book, Change, Chunk, ChunkId};
-pub use purges::{Applied, Control, Logged, Position, Target};
+pub use purges::{Applied, Control, Loads, Logged, Position, Target};
 pub use record::{JobRecord, Tenure};
 pub use write::Changes;
 use write::insert;
@@ -69,7 +69,7 @@ pub struct State {
     /// Where the database has one writer at a time, the queue of this process's.
     turns: Option<Arc<Mutex<()>>>,
     written: watch::Sender<()>,
-    losses: Arc<Notify>,
+    stirring: Arc<Notify>,
     id: Arc<str>,
 }
 
@@ -121,8 +121,8 @@ impl State {
             .await?;
         first.close().await?;
         let turns = matches!(config, StateConfig::Sqlite(_)).then(Arc::default);
-        let (written, losses) = Default::default();
-        Ok(Self { pool, dialect, turns, written, losses, id: id.into() })
+        let (written, stirring) = Default::default();
+        Ok(Self { pool, dialect, turns, written, stirring, id: id.into() })
     }
 
     /// Tells this database from every other.

@@ -17,6 +17,14 @@ pub struct Logged {
     pub pending: Vec<String>,
 }
 
+/// Which of the loads in the log a reader of it is shown beside the purges.
+#[derive(Clone, Debug)]
+pub enum Loads {
+    None,
+    Of(String),
+    All,
+}
+
 /// Where the log stands.
 #[derive(Clone, Copy, Debug)]
 pub struct Position {
@@ -80,6 +88,22 @@ impl State {
         if is_ready { self.publish(write).await } else { write.commit().await }.map(|()| logged)
     }
 
+    /// Stores a [`Purge::load`], and returns its version.
+    pub async fn log_load(&self, load: &Purge, now: Time) -> Result<i64> {
+        let mut write = self.write().await?;
+        let version = events::tick(&mut write, 1, now).await?;
+        let insert = query(
+            "insert into preheat_purges (version, pending, purge, load_by) values ($1, '', $2, $3)",
+        );
+        insert
+            .bind(version)
+            .bind(encode(load)?)
+            .bind(load.load_by.as_deref().unwrap_or_default())
+            .execute(&mut *write)
+            .await?;
+        self.publish(write).await.map(|()| version)
+    }
+
     /// Records that purges have reached more caches, and announces each. Returns the events' versions.
     pub async fn note_applied(&self, applied: Vec<Applied>, now: Time) -> Result<Vec<i64>> {
         let mut write = self.write().await?;
@@ -107,39 +131,59 @@ impl State {
     }
 
     /// The next purges above `after`, up to `latest`, in order.
-    pub async fn purges_between(&self, after: i64, latest: i64) -> Result<Vec<Logged>> {
-        self.purges(
-            "version > $1 and version <= $2 order by version",
-            [after, latest, Self::PURGE_PAGE as i64],
-        )
-        .await
+    pub async fn purges_between(
+        &self,
+        after: i64,
+        latest: i64,
+        loads: &Loads,
+    ) -> Result<Vec<Logged>> {
+        let numbers = [after, latest, Self::PURGE_PAGE as i64];
+        self.purges("version > $1 and version <= $2 order by version", numbers, loads).await
     }
 
     /// The next purges above `after`, up to `latest`, that some cache still lacks, in order.
     pub async fn pending_between(&self, after: i64, latest: i64) -> Result<Vec<Logged>> {
+        let numbers = [after, latest, Self::PURGE_PAGE as i64];
         self.purges(
             "pending <> '' and version > $1 and version <= $2 order by version",
-            [after, latest, Self::PURGE_PAGE as i64],
+            numbers,
+            &Loads::None,
         )
         .await
     }
 
     /// Up to `count` purges below `version`, newest first.
     pub async fn purges_before(&self, version: i64, count: i64) -> Result<Vec<Logged>> {
-        self.purges("version > $1 and version < $2 order by version desc", [0, version, count])
-            .await
+        self.purges(
+            "version > $1 and version < $2 order by version desc",
+            [0, version, count],
+            &Loads::None,
+        )
+        .await
     }
 
     async fn purges(
         &self,
         condition: &str,
         [first, second, limit]: [i64; 3],
+        loads: &Loads,
     ) -> Result<Vec<Logged>> {
         let select = self.sql(&format!(
-            "select version, purge, pending from preheat_purges where {condition} limit $3"
+            "select version, purge, pending from preheat_purges
+             where (load_by = '' or load_by = $4 or $4 = '*') and {condition} limit $3"
         ));
-        let rows: Vec<(i64, String, String)> =
-            query_as(select).bind(first).bind(second).bind(limit).fetch_all(&self.pool).await?;
+        let job = match loads {
+            Loads::None => "",
+            Loads::Of(job) => job,
+            Loads::All => "*",
+        };
+        let rows: Vec<(i64, String, String)> = query_as(select)
+            .bind(first)
+            .bind(second)
+            .bind(limit)
+            .bind(job)
+            .fetch_all(&self.pool)
+            .await?;
         rows.into_iter()
             .map(|(version, purge, pending)| {
                 Ok(Logged { version, purge: decode(&purge)?, pending: caches(&pending) })
@@ -159,7 +203,7 @@ impl State {
     /// The version of the last purge before the first that `cache` still lacks, or 0.
     pub async fn applied_up_to(&self, cache: &str) -> Result<i64> {
         let select = query_scalar(
-            "select coalesce(max(version), 0) from preheat_purges where version < coalesce(
+            "select coalesce(max(version), 0) from preheat_purges where load_by = '' and version < coalesce(
                  (select min(version) from preheat_purges
                   where pending <> '' and replace(',' || pending || ',', $1, '') <> ',' || pending || ','),
                  $2)",

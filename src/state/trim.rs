@@ -24,6 +24,11 @@ impl State {
         self.delete_up_to("preheat_events", old.max(surplus).min(self.last_event().await? - 1))
             .await?;
 
+        // A replica has had the time to catch up with what was loaded from its primary.
+        let loads = "delete from preheat_purges where version in
+            (select version from preheat_purges where load_by <> '' and version <= $1 limit $2)";
+        while self.execute(query(loads).bind(young).bind(STEP)).await? == STEP as u64 {}
+
         let surplus = self.nth_newest("preheat_purges", MOST).await?.min(young);
         let last = query_scalar(
             "select coalesce(max(version), 0) from preheat_purges where version <= $1

@@ -74,6 +74,11 @@ impl State {
         Changes { written: self.written.subscribe(), rest, rested_at: Instant::now(), poll: POLL }
     }
 
+    /// As [`Self::changes`], while readers are waiting.
+    pub fn urgent_changes(&self) -> Changes {
+        Changes { poll: Duration::from_millis(20), ..self.changes(Duration::ZERO) }
+    }
+
     /// As [`Self::changes`], for a follower that lasts. It relies on [`Self::poll`], so that an
     /// idle daemon asks the database once and not once a follower. Its first wait ends at once.
     pub fn news(&self, rest: Duration) -> Changes {

@@ -28,7 +28,7 @@ const CONTRACT: [(&str, Clause); 11] = [
 
 fn keeps_the_contract(nodes: usize) {
     for program in programs() {
-        let redis = Setup { program, nodes, tls: false }.start();
+        let redis = Setup { program, nodes, tls: false, ..Setup::node() }.start();
         for (name, clause) in CONTRACT {
             eprintln!("{}: {name}", version(&redis.setup.program));
             redis.everywhere(&["FLUSHALL"]);

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::daemon::{small, started};
+use crate::promises::Gate;
 use crate::purges::serve;
 use crate::support::database::{Database, Kind};
 use crate::support::project::{Project, counts};
@@ -45,7 +46,7 @@ fn after_a_flush_purges_are_made_again_and_then_jobs_refill_by_priority() {
 fn every_server_is_refilled_as_a_node_and_when_one_primary_of_a_cluster_is_flushed() {
     let database = Database::with_items(Kind::Sqlite, 300);
     for (program, nodes) in programs().into_iter().flat_map(|it| [(it.clone(), 1), (it, 3)]) {
-        let redis = Setup { program, nodes, tls: false }.start();
+        let redis = Setup { program, nodes, tls: false, ..Setup::node() }.start();
         let project = Project::new(&database, &redis, &items());
         let (daemon, _) = serve(&project);
         redis.nodes[nodes - 1].call::<()>(&["FLUSHALL"]);
@@ -143,4 +144,47 @@ fn a_second_installation_is_refused_while_the_first_lives_and_takes_over_after()
     first.run(&["status", "--check"]).expect(0);
     daemon.signal("KILL");
     second.warm();
+}
+
+#[test]
+fn a_job_that_a_flush_cuts_off_still_goes_before_the_one_after_it() {
+    let (database, redis) = (Database::with_items(Kind::Postgres, 10), Redis::start());
+    Gate::close(&database).open();
+    let jobs = items().replace("from items", "from gated")
+        + &small("next", "ttl = 'never'\nafter = 'items'");
+    let project = Project::new(&database, &redis, &jobs);
+    let (daemon, api) = serve(&project);
+    let gate = Gate::close(&database);
+    api.post("/v1/jobs/items/run", 202);
+    gate.wait_until_reached();
+    redis.run(&["FLUSHALL"]);
+    wait_for("the loss to be seen", || daemon.so_far().stderr.contains("has lost what"));
+    gate.open();
+    assert!(
+        started(&daemon.report("items", is_refill)) < started(&daemon.report("next", is_refill))
+    );
+}
+
+#[test]
+fn a_job_that_does_not_fit_is_not_retried_as_after_any_failure() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 200_000), Redis::start());
+    redis.run(&["CONFIG", "SET", "maxmemory", "4mb", "maxmemory-policy", "allkeys-random"]);
+    let project = Project::new(&database, &redis, &items());
+    let (daemon, api) = (project.daemon(), crate::support::api::Api::of(&project));
+    let failed = daemon.report("items", |report| report["status"] == "failed");
+    let retry = daemon.report("items", |report| *report != failed);
+    assert!(started(&retry) >= started(&failed) + chrono::TimeDelta::seconds(10));
+    assert!(api.metrics().contains("preheat_cache_losses_total{cache=\"main\"} 0\n"));
+}
+
+#[test]
+fn a_purged_key_without_a_row_is_not_missed() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 5), Redis::start());
+    let project = Project::new(&database, &redis, &(items() + &small("witness", "ttl = 'never'")));
+    let (daemon, api) = serve(&project);
+    database.sql("delete from items where id = 1");
+    api.purge(json!({"keys": ["item:1"], "mode": "refresh"}));
+    redis.run(&["DEL", "witness"]);
+    daemon.report("witness", is_refill);
+    assert!(daemon.stop().reports_of("items").is_empty());
 }

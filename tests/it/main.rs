@@ -1,6 +1,7 @@
 //! The integration tests, linked as one binary. Each runs the real `preheat` against real servers.
 
 mod api;
+mod bloom;
 mod caches;
 mod check;
 mod chinook;
@@ -9,6 +10,7 @@ mod daemon;
 mod events;
 mod faults;
 mod healing;
+mod lookups;
 mod packaging;
 mod promises;
 mod protection;

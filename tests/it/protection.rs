@@ -235,3 +235,20 @@ fn the_daemon_waits_for_its_state_its_source_and_its_cache() {
     wait_for("the keys", || redis.job_keys() == 10);
     assert_eq!(status("/readyz"), 200);
 }
+
+#[test]
+fn jobs_that_cannot_succeed_do_not_keep_the_breaker_open() {
+    let (database, redis) = (Database::new(Kind::Postgres), Redis::start());
+    let slow = |n| {
+        small(
+            &format!("slow{n}"),
+            "ttl = 'never'\npriority = 1\ntimeout = '300ms'\nevery = '100ms'",
+        )
+        .replace("1 as id", "pg_sleep(5), 1")
+    };
+    let jobs = String::from_iter((0..8).map(slow)) + &small("good", "ttl = 'never'");
+    let project = Project::new(&database, &redis, &jobs);
+    let daemon = project.daemon();
+    wait_for("the breaker to close", || daemon.so_far().stderr.contains("`db` has closed"));
+    daemon.report("good", |report| report["status"] == "ok");
+}

@@ -293,3 +293,16 @@ fn a_job_that_is_always_due_holds_up_no_job_after_it_for_good() {
     let (daemon, _) = serve(&project);
     wait_for("several runs", || daemon.so_far().reports_of("next").len() > 2);
 }
+
+#[test]
+fn jobs_that_do_not_fit_into_their_lead_together_are_at_risk_long_before() {
+    let (database, redis) = (Database::new(Kind::Postgres), Redis::start());
+    let job = |name| {
+        small(name, "ttl = 'never'\npeaks = [{ at = '2999-01-01', lasts = '1h', lead = '2500ms' }]")
+            .replace("select 1", "select pg_sleep(1), 1")
+    };
+    let project = Project::new(&database, &redis, &["a", "b", "c"].map(job).concat());
+    project.set("max_concurrent_runs = 1");
+    let (_daemon, api) = serve(&project);
+    assert_eq!(api.get("/v1/jobs/a")["next_peak"]["risk"], "too_slow");
+}

@@ -1,5 +1,6 @@
 //! Applying logged purges to caches, and announcing them. It is safe to repeat.
 
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use chrono::Utc;
@@ -103,6 +104,13 @@ impl Purger {
                 owners.push(&tally.existing);
             }
         }
+        let twins = self.engine.catalog.twins(cache);
+        let twins = twins.iter().flat_map(|twin| {
+            keys.iter().filter_map(|(version, key)| Some((*version, twin.of(key)?)))
+        });
+        let (twins, uncounted) = (Vec::from_iter(twins), AtomicU64::new(0));
+        keys.extend(twins.iter().map(|(version, twin)| (*version, &twin[..])));
+        owners.resize(keys.len(), &uncounted);
         let deleting = tokio::time::timeout(
             KEYS_TIMEOUT,
             self.engine.caches[cache].purge_keys(&keys, &owners),
@@ -146,10 +154,14 @@ impl Purger {
         if self.engine.catalog.job(job).is_some() {
             return Ok(());
         }
-        if let Some(cache) =
-            self.place(job).await?.and_then(|place| self.engine.caches.get(&place.cache))
+        let history = self.state.record(job).await?.history;
+        if let Some(place) = history.place
+            && let Some(cache) = self.engine.caches.get(&place.cache)
         {
             cache.remove_fence(job).await?;
+            if history.settled.is_some_and(|settled| settled.members.is_some()) {
+                cache.remove_journal(place.key.prefix()).await?;
+            }
         }
         self.state.forget_job(job).await
     }

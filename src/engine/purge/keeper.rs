@@ -47,6 +47,9 @@ impl Purger {
         let cache = &self.engine.caches[name];
         let marks = cache.marks().await?;
         let left = self.engine.watched(name).marks;
+        if marks.iter().any(|mark| !left.contains_key(&mark.node)) {
+            self.engine.vet_filters(&self.state, name, !left.is_empty()).await?;
+        }
         // Over a connection that has lasted, data can only have gone back if the mark has.
         let doubtful = marks
             .iter()
@@ -132,8 +135,7 @@ impl Purger {
         );
         for (selector, template) in others {
             let actor = Actor { at: Utc::now(), role: Role::Recovery, address: None };
-            let purge =
-                Purge { selector, mode: Mode::Delete, actor, template, taken: BTreeMap::new() };
+            let purge = Purge::new(selector, Mode::Delete, actor, template);
             self.execute(vec![self.with_reach(purge).await?], vec![cache.to_owned()]).await?;
         }
         Ok(())

@@ -22,7 +22,7 @@ impl Purger {
             Selector::Job(name) => template = self.place(name).await?.map(|place| place.key),
             Selector::Prefix(_) | Selector::Tags(_) => {}
         }
-        self.with_reach(Purge { selector, mode, actor, template, taken: Default::default() }).await
+        self.with_reach(Purge::new(selector, mode, actor, template)).await
     }
 
     /// Fills in what `purge` takes from each job as things stand.

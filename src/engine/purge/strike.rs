@@ -11,7 +11,7 @@ use super::resolve::{has_any_of, key_of};
 use super::{Order, Purger, Receipt};
 use crate::cache::{Cache, Stroke};
 use crate::engine::index::Index;
-use crate::model::{Changed, Purge, Reach, Result, Selector};
+use crate::model::{Changed, Purge, Reach, Result, Selector, Twin};
 use crate::state::Book;
 
 /// Chunks of a ledger that are being deleted at once.
@@ -70,6 +70,8 @@ struct Strike<'a> {
     /// Has the last word on each key that the selector names.
     takes: Filter<'a>,
     existing: &'a AtomicU64,
+    /// They go with the keys, and are not counted.
+    twins: Vec<&'a Twin>,
 }
 
 impl Purger {
@@ -106,8 +108,23 @@ impl Purger {
             tally.note(key);
             !replaced.contains(key)
         };
-        let strike =
-            Strike { purger: self, stroke, purge, name, cache, takes, existing: &tally.existing };
+        let orphan = match &purge.selector {
+            Selector::Job(job) if self.engine.catalog.job(job).is_none() => self.place(job).await?,
+            _ => None,
+        };
+        let mut twins = self.engine.catalog.twins(name);
+        twins.extend(orphan.iter().flat_map(|place| &place.backup));
+        twins.retain(|_| stroke == Stroke::Delete);
+        let strike = Strike {
+            purger: self,
+            stroke,
+            purge,
+            name,
+            cache,
+            takes,
+            existing: &tally.existing,
+            twins,
+        };
         let _scan = self.scans.acquire().await;
         match &purge.selector {
             Selector::Keys(keys) => strike.these(keys.iter().map(String::as_bytes).collect()).await,
@@ -129,7 +146,8 @@ impl Purger {
 impl Strike<'_> {
     async fn these(&self, mut keys: Vec<&[u8]>) -> Result<()> {
         keys.retain(|key| (self.takes)(key));
-        self.cache.strike(self.stroke, &keys, self.existing).await
+        self.cache.strike(self.stroke, &keys, self.existing).await?;
+        self.cache.strike_twins(&self.twins, &keys).await
     }
 
     async fn job(&self, job: &str) -> Result<()> {
@@ -152,9 +170,17 @@ impl Strike<'_> {
             // It only saves time, so the scan gets its chance at the primaries that answer.
             _ = self.clear_the_way(fit).await;
         }
-        self.cache
-            .strike_under(self.stroke, prefix, &|key| fit(key) && (self.takes)(key), self.existing)
-            .await
+        let wanted = |key: &[u8]| fit(key) && (self.takes)(key);
+        let mut outcome =
+            self.cache.strike_under(self.stroke, prefix, &wanted, self.existing).await;
+        // A twin may have outlived its key.
+        for twin in self.twins.iter().filter(|twin| twin.origins().overlaps(prefix)) {
+            let wanted = |key: &[u8]| twin.origin_of(key).is_some_and(|key| wanted(&key));
+            let (prefix, uncounted) = (twin.template().prefix(), AtomicU64::new(0));
+            outcome = outcome
+                .and(self.cache.strike_under(self.stroke, prefix, &wanted, &uncounted).await);
+        }
+        outcome
     }
 
     /// Finding a key costs Redis about as much as deleting it, and the ledgers know most of them.

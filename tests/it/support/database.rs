@@ -208,7 +208,7 @@ impl Database {
         let sessions = self.sql(&match self.kind {
             Kind::Postgres => format!(
                 "select pid from pg_stat_activity where datname = current_database() and state = 'active'
-                 and pid <> pg_backend_pid() and query like 'copy%{text}%'"
+                 and pid <> pg_backend_pid() and query ~ '^(copy|select) .*{text}'"
             ),
             _ => format!(
                 "select id from information_schema.processlist
@@ -216,6 +216,25 @@ impl Database {
             ),
         });
         sessions.lines().map(str::to_owned).collect()
+    }
+
+    /// On PostgreSQL, makes `counted` a view of `table` that takes `seconds` to answer. Returns what
+    /// tells how many queries have read it.
+    pub fn count_queries(&self, table: &str, seconds: f64) -> impl Fn() -> usize + use<> {
+        // A read-only transaction can write nothing but the server's log.
+        let line = format!("{} was read", self.name);
+        self.sql(&format!(
+            "create function tick() returns bool language plpgsql as $$ begin
+                 raise log '{line}'; perform pg_sleep({seconds}); return true;
+             end $$;
+             create view counted as select * from {table} where (select tick())"
+        ));
+        move || {
+            std::fs::read_to_string(POSTGRES.server.folder.join("log"))
+                .unwrap()
+                .matches(&format!(" {line}"))
+                .count()
+        }
     }
 
     pub fn kill_session(&self, id: &str) {

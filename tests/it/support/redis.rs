@@ -22,11 +22,13 @@ pub struct Setup {
     /// More than one makes a Cluster.
     pub nodes: usize,
     pub tls: bool,
+    /// For the server.
+    pub arguments: Vec<String>,
 }
 
 impl Setup {
     pub fn node() -> Self {
-        Self { program: programs().remove(0), nodes: 1, tls: false }
+        Self { program: programs().remove(0), nodes: 1, tls: false, arguments: Vec::new() }
     }
 
     pub fn cluster() -> Self {
@@ -64,6 +66,7 @@ impl Node {
             "--cluster-enabled",
             if setup.nodes > 1 { "yes" } else { "no" },
         ]);
+        run.args(&setup.arguments);
         let client = match tls {
             None => {
                 run.args(["--port", &port.to_string()]);
