@@ -5,13 +5,20 @@
 
 use redis::{Cmd, Pipeline};
 
-use super::Cache;
 use super::fence::{Growth, Pass, Passage};
 use super::node::{Node, command, command_over, push};
+use super::{BACKOFF, Cache};
 
 use crate::model::{Entry, RedisType, Result, Ttl};
 
 const EXTEND: &str = include_str!("extend.lua");
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    Usual,
+    /// A server that is full or away is not waited for.
+    ReadersWait,
+}
 
 /// An entry to write, and for how long. [`Cache::prepare`] makes it.
 pub struct Write<'a> {
@@ -28,10 +35,11 @@ impl Cache {
         pass: &Pass,
         kind: RedisType,
         writes: &[&Write<'_>],
+        urgency: Urgency,
     ) -> Result<Passage> {
         let small = &Vec::from_iter(writes.iter().copied().filter(|write| write.staged.is_none()));
         let keys: Vec<_> = small.iter().map(|write| write.entry.key()).collect();
-        let passage = self.through(pass, Growth::Grows, &keys, |node, share, keys| {
+        let passage = self.through(pass, Growth::Grows, urgency, &keys, |node, share, keys| {
             let writes: Vec<_> = share.iter().map(|&index| small[index]).collect();
             match kind {
                 RedisType::String => set_strings(node, &writes),
@@ -82,7 +90,10 @@ impl Cache {
     }
 
     pub async fn remove(&self, pass: &Pass, keys: &[&[u8]]) -> Result<Passage> {
-        self.through(pass, Growth::Shrinks, keys, |node, _, keys| unlink(node, keys)).await
+        self.through(pass, Growth::Shrinks, Urgency::Usual, keys, |node, _, keys| {
+            unlink(node, keys)
+        })
+        .await
     }
 
     /// Passes through each primary's fences the `commands` for its share of `keys`.
@@ -90,11 +101,13 @@ impl Cache {
         &self,
         pass: &Pass,
         growth: Growth,
+        urgency: Urgency,
         keys: &[&[u8]],
         commands: impl Fn(&Node, &[usize], &[&[u8]]) -> Vec<Cmd>,
     ) -> Result<Passage> {
         let commands = &commands;
-        let passages = self.scatter(keys, |node, share| async move {
+        let backoff = if urgency == Urgency::ReadersWait { &BACKOFF[..1] } else { &BACKOFF };
+        let passages = self.scatter_after(backoff, keys, |node, share| async move {
             let keys: Vec<_> = share.iter().map(|&index| keys[index]).collect();
             let passage = match self.gate(&node, pass) {
                 Some(gate) => gate.run(growth, &keys, commands(&node, &share, &keys)).await?,

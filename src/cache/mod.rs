@@ -27,7 +27,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all, try_join_all};
 use parking_lot::Mutex;
 
-pub use commit::Write;
+pub use commit::{Urgency, Write};
 pub use compare::{Care, Pace};
 pub use fence::{Epochs, Fence, Pass, Passage};
 pub use filter::{ADD, Anchor, CHECK, Loading, Occupant, Staged};

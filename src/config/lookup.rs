@@ -103,6 +103,22 @@ pub(super) fn backup(
 /// What is wrong with the `guard` of `job`, if anything.
 pub(super) fn check_guard(job: &Job, jobs: &[(String, Option<Job>)]) -> Option<Error> {
     let guard = job.lookup.as_ref()?.guard.as_ref()?;
+    let filter = jobs.iter().find(|(name, _)| name == guard).and_then(|(_, job)| job.as_ref());
+    if let Some(filter) = filter.filter(|other| other.filter.is_some()) {
+        let (key, bare) = (job.key.to_string(), [String::new(), String::new()]);
+        let item = job
+            .key
+            .literals()
+            .get(1..job.key.columns().len())
+            .map(|inner| [&bare[..1], inner, &bare[1..]].concat());
+        let wanted =
+            key.find('{').zip(key.rfind('}')).map_or("", |(first, last)| &key[first..=last]);
+        let error = Error::permanent(format!(
+            "the items of its guard `{guard}` are not of the form {wanted}, so it would deny every key"
+        ));
+        return (item.as_deref() != Some(filter.value.as_ref().map_or(&bare, Template::literals)))
+            .then(|| error.help(format!("set value = \"{wanted}\" in that job")));
+    }
     let is_filter = |job: &Option<Job>| job.as_ref().is_none_or(|job| job.filter.is_some());
     let mut filters = jobs.iter().filter(|(_, job)| is_filter(job)).map(|(name, _)| name.as_str());
     let help = match closest(guard, filters.clone()) {

@@ -170,10 +170,9 @@ impl Session<'_> {
                 .cache
                 .exist_or_twin(rowless, self.job.backup.as_ref().map(|backup| &backup.key))
                 .await?;
-            let there = rowless
-                .iter()
-                .zip(there)
-                .filter_map(|(key, there)| there.contains(&true).then_some(*key));
+            let there = rowless.iter().zip(there).filter_map(|(key, there)| {
+                (there[1] || there[0] && keys[*key] > Want::Serve).then_some(*key)
+            });
             writer.remove(&Vec::from_iter(there)).await?;
             if let Some(lookup) = &self.job.lookup {
                 let missing = rowless.iter().copied().filter(|key| asked.contains(*key));

@@ -165,8 +165,12 @@ impl Session<'_> {
         }
         if status == Status::Ok {
             let members = report.filter.map(|filter| filter.members);
-            history.settled =
-                Some(Settled { key: job.key.clone(), keys: report.counts.keys(), members });
+            history.settled = Some(Settled {
+                key: job.key.clone(),
+                fingerprint,
+                keys: report.counts.keys(),
+                members,
+            });
         }
         history
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
 
 use chrono::Utc;
+use futures_util::TryStreamExt;
 use humantime::format_duration;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -12,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Engine;
 use super::guard::{Backlog, Guard, Lane, Purpose};
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Log};
 use super::writer::{Unannounced, Writer};
 use crate::cache::Stamped;
 use crate::model::{
@@ -42,6 +43,8 @@ pub(super) struct Session<'a> {
     /// Purged keys were left unread.
     pub incomplete: AtomicBool,
     owes_event: AtomicBool,
+    /// Whether all that the job has in the cache is where its present settings say.
+    has_moved_in: AtomicBool,
 }
 
 impl<'a> Session<'a> {
@@ -70,6 +73,7 @@ impl<'a> Session<'a> {
             reread: record.reread.into(),
             reloaded: record.reloaded.into(),
             incomplete: false.into(),
+            has_moved_in: false.into(),
             owes_event: record.owes_event.into(),
             record,
         })
@@ -95,7 +99,26 @@ impl<'a> Session<'a> {
             self.state.advance(self.lease, self.progress(Some(notice)), Utc::now()).await?;
             self.owes_event.store(false, Ordering::Relaxed);
         }
+        self.drop_old_backups().await?;
         Guard::open(self.state, cache, self.job, fence, &self.record, purpose).await
+    }
+
+    /// Deletes the backups of an earlier `backup` setting, which no purge would find any more.
+    async fn drop_old_backups(&self) -> Result<()> {
+        let old = self.record.history.place.as_ref().and_then(|place| place.backup.as_ref());
+        if let Some(old) =
+            old.filter(|old| Some(*old) != self.job.backup.as_ref().map(|it| &it.key))
+        {
+            let log = Log { state: Some(self.state), job: &self.job.name, book: Book::Keys };
+            let mut chunks = std::pin::pin!(log.ever_added());
+            while let Some(chunk) = chunks.try_next().await? {
+                self.engine.caches[&self.job.cache]
+                    .strike_twins(&[old], &Vec::from_iter(chunk.records()))
+                    .await?;
+            }
+        }
+        self.has_moved_in.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Call after the last write. It leaves the stamp by which a loss of these writes will show.
@@ -166,7 +189,10 @@ impl<'a> Session<'a> {
             || narrowed.is_some()
             || stamp.is_none() && full.is_some();
         history.incomplete |= self.incomplete.load(Ordering::Relaxed);
-        history.place = Some(self.job.place());
+        history.place = history
+            .place
+            .filter(|_| !self.has_moved_in.load(Ordering::Relaxed))
+            .or(Some(self.job.place()));
         let release = Release {
             progress: self.progress(full),
             history: &history,

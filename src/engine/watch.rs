@@ -52,6 +52,8 @@ pub struct Watch {
     pub losses: u64,
     /// The mark of applied purges that was left on each primary.
     pub(super) marks: HashMap<NodeId, i64>,
+    /// Since those were left, so that none of them is to be trusted.
+    pub(super) was_wiped: bool,
 }
 
 /// What a cache must have at least. Both are there before they are on record, so the record is
@@ -163,8 +165,7 @@ impl Engine {
         if jobs > 0 {
             let mut watch = self.watches[cache].lock();
             watch.losses += 1;
-            // None of its marks is to be trusted now.
-            watch.marks.clear();
+            watch.was_wiped = true;
             tracing::warn!(cache, jobs, "cache `{cache}` has lost what jobs had written");
         }
         Ok(())

@@ -7,7 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::guard::{Guard, Lane, Want};
 use super::ledger::Ledger;
-use crate::cache::{Cache, Passage, Write};
+use crate::cache::{Cache, Passage, Urgency, Write};
 use crate::model::{Changed, Job, Notice, Reason, RedisType, Result, Twin, Words, tagging};
 
 #[derive(Clone, Copy)]
@@ -59,6 +59,8 @@ impl Writer<'_> {
             Target::Keys | Target::Backups(_) => self.job.key_type.stored_as(),
             Target::Markers(_) | Target::StandIns => RedisType::String,
         };
+        let serves_readers = self.lane == Lane::Narrowed && self.job.lookup.is_some();
+        let urgency = if serves_readers { Urgency::ReadersWait } else { Urgency::Usual };
         while !writes.is_empty() {
             let pass = self.guard.screen(self.lane, Want::Load, |purged| {
                 let pairs =
@@ -76,7 +78,7 @@ impl Writer<'_> {
             if matches!(target, Target::Keys) {
                 self.unannounced.note(writes.iter().map(|write| write.entry.key()));
             }
-            match self.cache.commit(&pass, kind, &writes).await? {
+            match self.cache.commit(&pass, kind, &writes, urgency).await? {
                 Passage::Done => break,
                 Passage::Behind => self.guard.renew(&pass).await?,
             }

@@ -137,6 +137,7 @@ impl Refills {
 pub struct Settled {
     /// The key template. Under another, the job meets keys that it has never met.
     pub key: Template,
+    pub fingerprint: u64,
     /// How many keys the job had.
     pub keys: u64,
     /// And how many members its filter.

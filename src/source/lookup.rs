@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use hashbrown::HashSet;
+use parking_lot::Mutex;
 
 use super::narrow::{Class, escaped, is_decimal, is_uuid};
 use crate::model::{Dialect, KeyQuery, Row, Template, columns_named};
@@ -16,6 +17,9 @@ const MOST_KEYS: usize = 1000;
 
 /// The parts of a key, in one of the ways that it can be cut.
 type Parts = Vec<Vec<u8>>;
+
+/// The keys that have had a row.
+pub(super) type Found = Arc<Mutex<HashSet<Parts>>>;
 
 #[derive(Debug)]
 pub struct Wanted {
@@ -53,7 +57,10 @@ impl Wanted {
                 .map(|(part, place)| literal(dialect, class(*place), part));
             let Some(literals) = literals.collect::<Option<Vec<_>>>() else { continue };
             let mut shared = literals.clone();
-            self.query.wide_column().inspect(|wide| _ = shared.remove(*wide));
+            if let Some(wide) = self.query.wide_column() {
+                // Those that are respelled together have to be alike in that.
+                shared[wide] = shared[wide].contains("x'").to_string();
+            }
             groups.entry(shared).or_default().push((parts.clone(), literals));
         }
         let statement = |keys: &[_]| Statement::Lookup {
@@ -90,19 +97,39 @@ impl Statement {
         if let Self::Lookup { keys, .. } = self { keys.len() } else { 0 }
     }
 
-    /// Tells the rows that it was made for. A database that ignores case finds the same row for
-    /// several statements.
-    pub fn sieve(&self) -> Option<impl Fn(Row<'_>) -> bool + Send + Sync + use<>> {
+    /// Tells the rows that it was made for, and notes their keys as `found`. A database that ignores
+    /// case finds the same row for several statements.
+    pub fn sieve(&self, found: Found) -> Option<impl Fn(Row<'_>) -> bool + Send + Sync + use<>> {
         let Self::Lookup { places, keys, .. } = self else { return None };
         let (places, keys) = (
             places.clone(),
             HashSet::<Parts>::from_iter(keys.iter().map(|(parts, _)| parts.clone())),
         );
         Some(move |row: Row<'_>| {
-            keys.contains(&Vec::from_iter(
-                places.iter().map(|place| row.cell(*place).bytes.to_vec()),
-            ))
+            let parts = Vec::from_iter(places.iter().map(|place| row.cell(*place).bytes.to_vec()));
+            let fits = keys.contains(&parts);
+            found.lock().extend(fits.then_some(parts));
+            fits
         })
+    }
+
+    /// In SQLite `7` may be a number or a text, and only a column with a type finds both. This is the
+    /// same statement for the keys that were not `found`, with the next choice of which parts are text.
+    pub fn respelled(self, found: &Found) -> Option<Self> {
+        let Self::Lookup { query, places, mut keys } = self else { return None };
+        let found = found.lock();
+        // It counts in binary over the parts that are numbers, and ends after all were text.
+        keys.retain_mut(|(parts, literals)| {
+            let mut numbers = literals.iter_mut().filter(|literal| !literal.contains("x'"));
+            !found.contains(parts)
+                && numbers.any(|literal| {
+                    let was_text = literal.starts_with('\'');
+                    *literal =
+                        if was_text { literal.replace('\'', "") } else { format!("'{literal}'") };
+                    !was_text
+                })
+        });
+        (!keys.is_empty()).then_some(Self::Lookup { query, places, keys })
     }
 
     /// What to run instead, after the database has refused one of its literals.
@@ -128,9 +155,13 @@ fn literal(dialect: Dialect, class: Class, part: &[u8]) -> Option<String> {
     match (class, dialect) {
         (Class::Bytes, Dialect::Postgres) => Some(format!("decode('{hex}', 'hex')")),
         (Class::Bytes, _) => Some(format!("x'{hex}'")),
-        // Beside any other number, PostgreSQL would not use the column's index.
-        (Class::Integer, Dialect::Postgres) => integer().map(str::to_owned),
-        (Class::Integer | Class::Exact, _) => {
+        // In quotes it takes the type of whatever it is compared with, as the NULL did that was checked.
+        (Class::Integer { bits }, _) => integer()
+            .filter(|text| {
+                text.parse::<i64>().is_ok_and(|number| matches!(number >> (bits - 1), 0 | -1))
+            })
+            .map(|text| format!("'{text}'")),
+        (Class::Exact, Dialect::Mysql) => {
             text.filter(|text| is_decimal(text) && text.len() < 200).map(str::to_owned)
         }
         (Class::Uuid, _) => text.filter(|text| is_uuid(text)).map(|text| format!("'{text}'")),

@@ -17,6 +17,7 @@ mod sink;
 mod sqlite;
 mod throttle;
 
+use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -223,7 +224,16 @@ impl Source {
             }
             outcome.map_err(|error| error.within(place))
         });
-        Reading { start: Some(start), rows, columns, task: Some(task), breaker, has_rows: false }
+        Reading {
+            start: Some(start),
+            rows,
+            columns,
+            task: Some(task),
+            breaker,
+            has_rows: false,
+            names: None,
+            gathered: VecDeque::new(),
+        }
     }
 }
 
@@ -235,6 +245,8 @@ pub struct Reading {
     task: Option<JoinHandle<Result<()>>>,
     breaker: Arc<Mutex<Breaker>>,
     has_rows: bool,
+    names: Option<Vec<String>>,
+    gathered: VecDeque<Rows>,
 }
 
 impl Reading {
@@ -245,11 +257,14 @@ impl Reading {
         }
     }
 
-    /// Starts the query, and returns the names of its columns. Call it once.
+    /// Starts the query, and returns the names of its columns.
     pub async fn columns(&mut self) -> Result<Vec<String>> {
         self.start();
+        if let Some(names) = &self.names {
+            return Ok(names.clone());
+        }
         match (&mut self.columns).await {
-            Ok(columns) => Ok(columns),
+            Ok(names) => Ok(self.names.insert(names).clone()),
             Err(_) => self.outcome().await.and(Err(Error::permanent("the query has no columns"))),
         }
     }
@@ -257,6 +272,21 @@ impl Reading {
     /// The next rows. `None` means that the database confirmed the end: a read that is cut off is
     /// an error, never a short result.
     pub async fn next(&mut self) -> Result<Option<Rows>> {
+        match self.gathered.pop_front() {
+            Some(rows) => Ok(Some(rows)),
+            None => self.receive().await,
+        }
+    }
+
+    /// Reads all rows into memory, so that [`Self::next`] cannot fail.
+    pub async fn gather(&mut self) -> Result<()> {
+        while let Some(rows) = self.receive().await? {
+            self.gathered.push_back(rows);
+        }
+        Ok(())
+    }
+
+    async fn receive(&mut self) -> Result<Option<Rows>> {
         match self.rows.recv().await {
             Some((rows, _room)) => {
                 self.has_rows = true;

@@ -65,8 +65,11 @@ impl Values {
 /// What a column is, as far as comparing it with a part of a key goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
-    Integer,
-    /// A decimal.
+    /// One of PostgreSQL's.
+    Integer {
+        bits: u8,
+    },
+    /// Any other integer, or a decimal.
     Exact,
     Text,
     Bytes,
@@ -133,12 +136,12 @@ fn condition(
         match (class, dialect) {
             (Class::Other, _) => return None,
             // NaN and the infinities have names, and far dates have other shapes.
-            (Class::Integer | Class::Exact, _)
+            (Class::Integer { .. } | Class::Exact, _)
                 if matches!(text, Some("NaN" | "Infinity" | "-Infinity")) =>
             {
                 return None;
             }
-            (Class::Integer | Class::Exact, _) => {
+            (Class::Integer { .. } | Class::Exact, _) => {
                 literals.extend(text.filter(|text| is_decimal(text)).map(str::to_owned))
             }
             (Class::Date, _) => {

@@ -231,7 +231,9 @@ impl Session {
 
 fn class(oid: u32, form: &Form) -> Class {
     match (oid, form) {
-        (20 | 21 | 23, _) => Class::Integer,
+        (20, _) => Class::Integer { bits: 64 },
+        (21, _) => Class::Integer { bits: 16 },
+        (23, _) => Class::Integer { bits: 32 },
         (1700, _) => Class::Exact,
         (25 | 1043, _) => Class::Text,
         (2950, _) => Class::Uuid,

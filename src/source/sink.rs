@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::lookup::Statement;
+use super::lookup::{Found, Statement};
 use super::throttle::Throttle;
 use super::{Breaker, Narrowing, QUEUE};
 use crate::model::{Error, Result, Row, Rows};
@@ -24,6 +24,7 @@ type Sieve = Box<dyn Fn(Row<'_>) -> bool + Send + Sync>;
 pub(super) struct Sink {
     /// Tells the rows of the present statement that count.
     sieve: Option<Sieve>,
+    pub found: Found,
     /// A key that has no row costs the database something too. So the rate is charged for each key
     /// of a lookup, and then not for as many rows.
     keys: usize,
@@ -48,6 +49,7 @@ impl Sink {
         let room = Arc::new(Semaphore::new(QUEUE));
         Self {
             sieve: None,
+            found: Found::default(),
             keys: 0,
             prepaid: 0,
             extent,
@@ -83,7 +85,7 @@ impl Sink {
 
     /// The rows that follow are those of `statement`. Returns its SQL.
     pub fn next_statement(&mut self, statement: &Statement) -> String {
-        self.sieve = statement.sieve().map(|sieve| Box::new(sieve) as Sieve);
+        self.sieve = statement.sieve(self.found.clone()).map(|sieve| Box::new(sieve) as Sieve);
         (self.keys, self.prepaid) = (self.keys + statement.keys(), statement.keys());
         statement.sql()
     }

@@ -39,13 +39,13 @@ fn stream(path: &Path, query: &Query, mut sink: Sink) -> Result<()> {
         Form::Timestamp => Class::Other,
         Form::Json | Form::Text => Class::Dynamic,
     };
-    let statements = narrow::statements(Dialect::Sqlite, query, sink.narrowing(), &names, class);
+    let mut statements =
+        narrow::statements(Dialect::Sqlite, query, sink.narrowing(), &names, class);
     let Some(mut rows) = sink.begin(names)? else { return Ok(()) };
 
-    for statement in statements {
-        let mut statement =
-            connection.prepare(&sink.next_statement(&statement)).map_err(explain)?;
-        let mut cursor = statement.query([]).map_err(explain)?;
+    while let Some(statement) = statements.pop() {
+        let mut prepared = connection.prepare(&sink.next_statement(&statement)).map_err(explain)?;
+        let mut cursor = prepared.query([]).map_err(explain)?;
         while let Some(row) = cursor.next().map_err(explain)? {
             for (column, form) in forms.iter().enumerate() {
                 let value = row.get_ref(column).map_err(explain)?;
@@ -56,6 +56,7 @@ fn stream(path: &Path, query: &Query, mut sink: Sink) -> Result<()> {
             }
         }
         sink.blocking_send(&mut rows)?;
+        statements.extend(statement.respelled(&sink.found));
     }
     Ok(())
 }

@@ -19,7 +19,8 @@ use crate::{ITEMS, items};
 #[test]
 fn every_route_refuses_a_missing_or_wrong_token_and_the_reader_changes_nothing() {
     let (database, redis) = (Database::with_items(Kind::Postgres, 5), Redis::start());
-    let project = Project::new(&database, &redis, &items());
+    let lookup = "lookup = 'select id, name from items where id = :id'\n";
+    let project = Project::new(&database, &redis, &(items() + lookup + &crate::bloom::bloom("")));
     project.set("admin.reader_token = 'only-reads'");
     let (daemon, api) = serve(&project);
     assert!(
@@ -30,14 +31,18 @@ fn every_route_refuses_a_missing_or_wrong_token_and_the_reader_changes_nothing()
     let document: Value = api.bare(Method::GET, "/openapi.json").send().unwrap().json().unwrap();
     let mut guarded = 0;
     for (path, methods) in document["paths"].as_object().unwrap() {
-        let path = path.replace("{name}", "items").replace("{key}", "item:1");
+        let is_bloom = path.contains("bloom");
+        let body = if is_bloom { json!({"items": []}) } else { json!({"prefix": "item"}) };
+        let path = path
+            .replace("{name}", if is_bloom { "ids" } else { "items" })
+            .replace("{key}", "item:1");
         for method in methods
             .as_object()
             .unwrap()
             .keys()
             .map(|method| method.to_uppercase().parse::<Method>().unwrap())
         {
-            let request = || api.bare(method.clone(), &path).json(&json!({"prefix": "item"}));
+            let request = || api.bare(method.clone(), &path).json(&body);
             if !path.starts_with("/v1") {
                 wait_for("readiness", || request().send().unwrap().status() == 200);
                 let text = request().send().unwrap().text().unwrap();
@@ -55,11 +60,12 @@ fn every_route_refuses_a_missing_or_wrong_token_and_the_reader_changes_nothing()
                 expect(401, request().bearer_auth(wrong).send().unwrap());
             }
             let as_reader = request().bearer_auth("only-reads").send().unwrap().status();
-            assert_eq!(as_reader, if method == Method::GET { 200 } else { 403 }, "{path}");
+            let only_reads = method == Method::GET || path.ends_with("/check");
+            assert_eq!(as_reader, if only_reads { 200 } else { 403 }, "{path}");
             guarded += 1;
         }
     }
-    assert_eq!((guarded, redis.keys().len()), (19, 5));
+    assert_eq!((guarded, redis.keys().len()), (19, 6));
     assert_eq!((api.get("/v1/controls"), api.get("/v1/purges")), (json!([]), json!([])));
     let schemas = document.to_string();
     for name in

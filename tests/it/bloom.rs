@@ -16,9 +16,9 @@ use crate::support::project::Project;
 use crate::support::redis::{Redis, Setup, programs};
 use crate::support::{shared, wait_for};
 
-pub const KEY: &str = "ids";
+const KEY: &str = "ids";
 
-fn bloom(more: &str) -> String {
+pub fn bloom(more: &str) -> String {
     let grace = if more.contains("grace") { "" } else { "grace = '0s'" };
     format!(
         "[jobs.ids]\ntype = 'bloom'\nquery = 'select id from items'\nkey = '{KEY}'\n{grace}\n{more}\n"
@@ -350,4 +350,25 @@ fn a_real_module_reads_the_filter_whether_it_was_loaded_by_bits_or_by_items() {
         assert_eq!(Scripts::new(&redis).present((1..=3000).chain(5001..=8000)), 6000);
         random_history(&with_module(nodes).unwrap(), "redisbloom", 3);
     }
+}
+
+#[test]
+fn no_false_absent_after_a_restart_that_lost_adds_without_info() {
+    let arguments =
+        "--user preheat on >secret ~* &* +@all -info".split(' ').map(String::from).collect();
+    let (database, mut redis) =
+        (Database::with_items(Kind::Sqlite, 10), Setup { arguments, ..Setup::node() }.start());
+    let project = Project::new(&database, &redis, &(bloom("") + &crate::items()));
+    project.connect(
+        &format!("url = '{}'", database.url()),
+        &format!("url = '{}'\nusername = 'preheat'\npassword = 'secret'", redis.url()),
+    );
+    let (daemon, api) = serve(&project);
+    let snapshot = redis.snapshot();
+    post(&api, "add", 200, json!([11]));
+    database.sql("insert into items values (11, '')");
+    api.post("/v1/jobs/items/run?wait=true", 200);
+    redis.restart_from(&snapshot);
+    daemon.report("ids", |report| report["trigger"] == "cache_lost" && report["status"] == "ok");
+    assert_eq!([11, 12].map(|item| Scripts::new(&redis).present([item])), [1, 0]);
 }

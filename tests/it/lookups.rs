@@ -104,7 +104,7 @@ fn a_part_that_its_column_cannot_hold_is_a_missing_row() {
     let cases = [
         (Kind::Postgres, &postgres[..]),
         (Kind::Mysql, &mysql),
-        (Kind::Sqlite, &[("integer", "7"), ("text", "7")]),
+        (Kind::Sqlite, &[("integer", "7"), ("text", "7"), ("", "7")]),
     ];
     for (kind, columns) in cases {
         let (database, redis, mut jobs) = (Database::new(kind), Redis::start(), String::new());
@@ -188,7 +188,7 @@ fn stampede(apis: &[Api], keys: &[String]) -> Vec<u16> {
         let mut answer = String::new();
         stream.read_to_string(&mut answer).unwrap();
         match answer[9..12].parse().unwrap() {
-            503 => read(&apis[0], key).0,
+            503 => (0..20).map(|_| read(&apis[0], key).0).find(|status| *status != 503).unwrap(),
             status => status,
         }
     };
@@ -367,11 +367,16 @@ fn only_its_own_keys_are_shown_or_written_by_a_read() {
     let (database, redis) = (Database::new(Kind::Sqlite), Redis::start());
     database.sql("create table items (id text, name text); insert into items values ('a:b', 'x')");
     let project = Project::new(&database, &redis, &through("items", "missing_value = ''"));
-    let (_daemon, api) = serve(&project);
+    let (daemon, api) = serve(&project);
     redis.run(&["SET", "item:7:session", "secret"]);
     assert_eq!(["item:7:session", "item:8:session"].map(|key| read(&api, key).0), [404; 2]);
     assert_eq!(redis.keys(), ["item:7:session"]);
-    assert_eq!([(); 3].map(|()| read(&api, "item:a:b").1), ["miss", "miss", "hit"]);
+    assert_eq!([(); 3].map(|()| read(&api, "item:a:b").1), ["miss", "hit", "hit"]);
+    assert!(redis.get("preheat:missing:item:8:session").is_some());
+    // After a reload only the ledger knows the key.
+    daemon.reload();
+    api.post("/v1/jobs/items/pause", 200);
+    assert_eq!(read(&api, "item:a:b").1, "hit");
 }
 
 #[test]
@@ -389,6 +394,10 @@ fn mistakes_in_read_through_are_named() {
             "select the same columns",
         ),
         (through("items", "guard = 'items'"), "no bloom job"),
+        (
+            through("items", &format!("{GUARD}\nvalue = 'item:{{id}}'")),
+            "set value = \"{id}\" in that job",
+        ),
         (through("items", "ranges = { di = { min = 1 } }"), "`di`, which is no column"),
         (through("items", "ranges = { id = { min = 2, max = 1 } }"), "`min` above its `max`"),
         (
@@ -433,4 +442,59 @@ fn the_examples_in_python_and_node_work() {
         assert_eq!(printed, format!("{}\n{}\nnone\nnone", item(1).unwrap(), item(cold).unwrap()));
     }
     assert!(!api.metrics().contains("denied"), "they ask the filter themselves");
+}
+
+#[test]
+fn a_row_that_the_lookup_fails_of_fails_no_other_key_and_no_run() {
+    let (database, redis) = (Database::with_items(Kind::Postgres, 100), Redis::start());
+    database.sql("update items set name = id");
+    let jobs = through("items", "")
+        .replace("id, name", "id, name::int")
+        .replace("id = :id", "id::text = :id");
+    let project = Project::new(&database, &redis, &jobs);
+    let (_daemon, api) = serve(&project);
+    (50..53).for_each(|id| assert_eq!(read(&api, &format!("item:{id}")).0, 200));
+    database.sql("update items set name = 'n/a' where id in (50, 70); update items set name = '0' where id = 51; delete from items where id = 52");
+    let report = api.post("/v1/jobs/items/run?wait=true", 200);
+    assert_eq!((&report["status"], counts(&report)), (&json!("ok"), [0, 1, 3, 1]));
+    assert!(redis.get("item:50").is_some());
+    std::thread::scope(|scope| {
+        for (id, api) in (60..100).map(|id| (id, &api)) {
+            scope.spawn(move || {
+                assert_eq!(read(api, &format!("item:{id}")).0, if id == 70 { 503 } else { 200 })
+            });
+        }
+    });
+}
+
+#[test]
+fn with_the_cache_full_readers_get_the_latest_row() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 100), Redis::start());
+    let project = Project::new(&database, &redis, &through("items", ""));
+    let (_daemon, api) = serve(&project);
+    redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
+    assert_eq!(
+        [read(&api, "item:50"), read(&api, "item:500")],
+        [found("miss", item(50)), (404, String::new(), None)]
+    );
+}
+
+#[test]
+fn backups_do_not_outlive_an_edit() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 100), Redis::start());
+    let project = Project::new(&database, &redis, &through("items", BACKUP));
+    let (daemon, api) = serve(&project);
+    read(&api, "item:50");
+    wait_for("the backup", || redis.get("stale:item:50").is_some());
+    daemon.stop();
+    redis.run(&["DEL", "item:50"]);
+    project.jobs(&through("items", BACKUP).replace("id, name", "id"));
+    project.warm();
+    assert_eq!(
+        ["stale:item:1", "stale:item:50"].map(|key| redis.get(key)),
+        [Some(r#"{"id":1}"#.into()), None]
+    );
+    project.jobs(&through("items", ""));
+    project.warm();
+    assert_eq!(redis.keys(), ["item:1", "item:2", "item:3"]);
 }

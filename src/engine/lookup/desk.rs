@@ -19,13 +19,16 @@ use tokio::time::{Instant, timeout};
 
 use super::Answer;
 
+use crate::cache::Pace;
 use crate::engine::Engine;
 use crate::engine::batches::Batches;
 use crate::engine::guard::Want;
+use crate::engine::index::Index;
+use crate::engine::ledger::Log;
 use crate::engine::plan::Preview;
 use crate::engine::refresh::{Effect, Known, Refresh};
 use crate::model::{Error, History, Job, Lookup, Purge, RedisType, Result, body};
-use crate::state::{State, Tenure};
+use crate::state::{Book, State, Tenure};
 
 /// Keys in one load. Its event can still name them all.
 const BATCH: usize = 500;
@@ -34,6 +37,7 @@ const QUEUE: usize = 10_000;
 /// How long a batch may wait for someone to take the job's lease, and for its load.
 const UNATTENDED: Duration = Duration::from_secs(3);
 const LONGEST_LOAD: Duration = Duration::from_secs(30);
+const RELIST: Duration = Duration::from_secs(30);
 const MOST_VOUCHED: usize = 100_000;
 
 type Reply = watch::Sender<Option<Result<Answer>>>;
@@ -50,6 +54,8 @@ pub(super) struct Desk {
     queue: Mutex<Queue>,
     /// Keys that a row has shown to be the job's, although its template does not claim them.
     vouched: Mutex<HashSet<String>>,
+    /// Such keys in the ledger, and when that was read.
+    listed: tokio::sync::Mutex<Option<(Instant, Index)>>,
 }
 
 #[derive(Default)]
@@ -70,7 +76,7 @@ impl Desk {
             .filter(|other| other.key.overlaps(job.key.prefix()))
             .cloned()
             .collect();
-        let (own_prefix, (queue, vouched)) = (catalog.own_prefix(), Default::default());
+        let (own_prefix, (queue, vouched, listed)) = (catalog.own_prefix(), Default::default());
         Some(Arc::new(Self {
             engine,
             state,
@@ -81,6 +87,7 @@ impl Desk {
             own_prefix,
             queue,
             vouched,
+            listed,
         }))
     }
 
@@ -95,6 +102,32 @@ impl Desk {
         self.job.key.claims(key.as_bytes()) || self.vouched.lock().contains(key)
     }
 
+    /// As [`Self::is_vouched`], after a look at the ledger if need be.
+    pub async fn try_vouch(&self, key: &str) -> bool {
+        if self.is_vouched(key) {
+            return true;
+        }
+        let mut listed = self.listed.lock().await;
+        if listed.as_ref().is_none_or(|(at, _)| at.elapsed() > RELIST) {
+            let log = Log { state: Some(&self.state), job: &self.job.name, book: Book::Keys };
+            let index = log.load_some(|key| !self.job.key.claims(key), u64::MAX).await;
+            *listed = Some((Instant::now(), index.unwrap_or_else(|_| Index::new())));
+        }
+        let is_listed = listed.as_ref().is_some_and(|(_, index)| index.contains(key.as_bytes()));
+        if is_listed {
+            self.vouch(key.to_owned());
+        }
+        is_listed
+    }
+
+    fn vouch(&self, key: String) {
+        let mut vouched = self.vouched.lock();
+        if vouched.len() >= MOST_VOUCHED {
+            vouched.clear();
+        }
+        vouched.insert(key);
+    }
+
     /// The answer for each of `keys` that the cache has one for.
     pub async fn look(&self, keys: &[&str]) -> Result<Vec<Option<Result<Answer>>>> {
         let names = Vec::from_iter(keys.iter().map(|key| key.as_bytes()));
@@ -102,8 +135,9 @@ impl Desk {
             (Some(stand_in), [value]) if stand_in.as_bytes() == value => Ok(Answer::KnownMissing),
             _ => body(self.kind(), parts).map(Answer::Hit),
         };
+        let values = self.read(self.kind(), &names).await?.into_iter().zip(keys);
         let mut answers = Vec::from_iter(
-            self.read(self.kind(), &names).await?.into_iter().map(|parts| parts.map(answer)),
+            values.map(|(parts, key)| parts.filter(|_| self.is_vouched(key)).map(answer)),
         );
         let (open, markers): (Vec<_>, Vec<_>) = (answers.iter_mut().zip(names))
             .filter(|(answer, _)| answer.is_none())
@@ -181,7 +215,7 @@ impl Desk {
         let loading = async {
             if cache_answers
                 && record.is_ok()
-                && self.have_loaded(self.vouched_in(batch)).await.is_ok()
+                && self.have_loaded(batch.keys().cloned().collect()).await.is_ok()
             {
                 _ = self.answer_from_cache(batch).await;
             }
@@ -195,7 +229,7 @@ impl Desk {
     }
 
     async fn answer_from_cache(&self, batch: &mut HashMap<String, Reply>) -> Result<()> {
-        let keys = self.vouched_in(batch);
+        let keys = Vec::from_iter(batch.keys().cloned());
         let answers = self.look(&Vec::from_iter(keys.iter().map(String::as_str))).await?;
         for (key, answer) in
             keys.iter().zip(answers).filter_map(|(key, answer)| Some((key, answer?)))
@@ -210,9 +244,6 @@ impl Desk {
 
     /// Returns when the job's writer has read `keys`, or when there is no hope of that.
     async fn have_loaded(&self, keys: Vec<String>) -> Result<()> {
-        if keys.is_empty() {
-            return Ok(());
-        }
         let (mut changes, mut attended) = (self.state.urgent_changes(), Instant::now());
         let version =
             self.state.log_load(&Purge::load(&self.job.name, keys, Utc::now()), Utc::now()).await?;
@@ -246,13 +277,19 @@ impl Desk {
             Effect::Preview(&preview),
             &counts,
         );
-        let (refresh, mut known) = (Refresh { only: Some(&keys), ..refresh }, Known::nothing());
-        let mut reading = refresh.read_only(&keys);
-        let renderer = refresh.renderer(&mut reading).await?;
-        let batches: Vec<_> = Batches::new(&refresh, &renderer, &mut reading, &mut known)
-            .into_stream()
-            .try_collect()
-            .await?;
+        let (sorted, mut batches) = (refresh.read_sorted(keys).await?, Vec::new());
+        for (key, error) in sorted.bad {
+            batch
+                .remove(&*String::from_utf8_lossy(&key))
+                .map(|reply| reply.send_replace(Some(Err(error))));
+        }
+        for (keys, mut reading) in sorted.sound {
+            let refresh = Refresh { only: Some(&keys), pace: Pace::default(), ..refresh };
+            let (renderer, mut known) = (refresh.renderer(&mut reading).await?, Known::nothing());
+            let rendering =
+                Batches::new(&refresh, &renderer, &mut reading, &mut known).into_stream();
+            batches.extend(rendering.try_collect::<Vec<_>>().await?);
+        }
         for entry in batches.iter().flat_map(|batch| batch.entries.iter()) {
             let Some((key, reply)) = batch.remove_entry(&*String::from_utf8_lossy(entry.key()))
             else {
@@ -262,19 +299,11 @@ impl Desk {
                 body(self.kind(), entry.parts().map(<[u8]>::to_vec).collect()).map(Answer::Loaded),
             ));
             if !self.is_vouched(&key) {
-                let mut vouched = self.vouched.lock();
-                if vouched.len() >= MOST_VOUCHED {
-                    vouched.clear();
-                }
-                vouched.insert(key);
+                self.vouch(key);
             }
         }
         batch.drain().for_each(|(_, reply)| _ = reply.send_replace(Some(Ok(Answer::Missing))));
         Ok(())
-    }
-
-    fn vouched_in(&self, batch: &HashMap<String, Reply>) -> Vec<String> {
-        batch.keys().filter(|key| self.is_vouched(key)).cloned().collect()
     }
 
     async fn read(&self, kind: RedisType, keys: &[&[u8]]) -> Result<Vec<Option<Vec<Vec<u8>>>>> {

@@ -38,7 +38,9 @@ impl Writer<'_> {
             .chain(lookup.missing_value.as_deref().map(|value| (Target::StandIns, value)))
         {
             let (mut entries, mut writes) = (Entries::default(), Vec::new());
-            for key in keys {
+            // What its template does not claim may be an application's to write.
+            for key in keys.iter().filter(|key| target.twin().is_some() || self.job.key.claims(key))
+            {
                 let name = target.twin().and_then(|twin| twin.of(key));
                 entries.push(|words| {
                     [name.as_deref().unwrap_or(key), value.as_bytes()]

@@ -3,6 +3,7 @@
 mod desk;
 mod missing;
 mod revisit;
+mod sound;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -73,9 +74,8 @@ impl Lookups {
     }
 
     async fn find(&self, desk: &Arc<Desk>, key: &str) -> Result<Answer> {
-        let is_vouched = desk.is_vouched(key);
-        if is_vouched && let Ok(Some(answer)) = desk.look(&[key]).await.map(|mut all| all.remove(0))
-        {
+        let is_vouched = desk.try_vouch(key).await;
+        if let Ok(Some(answer)) = desk.look(&[key]).await.map(|mut all| all.remove(0)) {
             return answer;
         }
         if self.is_denied(desk, key).await {

@@ -12,7 +12,7 @@ use chrono::Utc;
 use super::replace::Patience;
 use super::{BATCH, Purger, is_batchable};
 use crate::engine::watch::PERIOD;
-use crate::engine::{Standing, Tail};
+use crate::engine::{Standing, Tail, Watch};
 use crate::model::{Actor, Error, Mode, Purge, Reach, Result, Role, Selector};
 use crate::state::Logged;
 
@@ -46,9 +46,11 @@ impl Purger {
     pub(in crate::engine) async fn check_marks(&self, name: &str, applied: i64) -> Result<()> {
         let cache = &self.engine.caches[name];
         let marks = cache.marks().await?;
-        let left = self.engine.watched(name).marks;
+        let Watch { marks: mut left, was_wiped, .. } = self.engine.watched(name);
+        let was_connected = !left.is_empty();
+        left.retain(|_, _| !was_wiped);
         if marks.iter().any(|mark| !left.contains_key(&mark.node)) {
-            self.engine.vet_filters(&self.state, name, !left.is_empty()).await?;
+            self.engine.vet_filters(&self.state, name, was_connected || was_wiped).await?;
         }
         // Over a connection that has lasted, data can only have gone back if the mark has.
         let doubtful = marks
@@ -58,8 +60,9 @@ impl Purger {
             self.make_again(name, lowest).await?;
         }
         cache.move_marks(&marks, applied).await?;
-        self.engine.watches[name].lock().marks =
-            marks.iter().map(|mark| (mark.node, applied)).collect();
+        let mut watch = self.engine.watches[name].lock();
+        watch.was_wiped &= !was_wiped;
+        watch.marks = marks.iter().map(|mark| (mark.node, applied)).collect();
         Ok(())
     }
 
