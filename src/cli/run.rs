@@ -7,7 +7,7 @@ use crate::model::{Report, Status};
 
 pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
     let (mut stops, mut reloads) = (Signals::catch()?, Signals::catch_hangup()?);
-    let engine = Engine::new(context.catalog()?.without_locations());
+    let engine = Engine::new(context.catalog()?.compact());
     daemon::run(engine, &mut stops, &mut reloads, |report| {
         log(report);
         if context.output.json {

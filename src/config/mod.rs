@@ -136,10 +136,13 @@ impl Catalog {
         settings.into_iter().filter(|(_, is_same)| !is_same).map(problem).collect()
     }
 
-    /// For a daemon, which has no more use for them. They take more memory than the jobs do.
+    /// For a daemon. It has no more use for the locations, which take more memory than the jobs do.
+    /// And the jobs lie scattered among what the parser has freed, while copies lie together.
     #[must_use]
-    pub fn without_locations(self) -> Self {
-        Self { locations: HashMap::new(), ..self }
+    pub fn compact(mut self) -> Self {
+        self.locations = HashMap::new();
+        self.jobs = self.jobs.iter().map(|job| Arc::new(Job::clone(job))).collect();
+        self
     }
 
     pub fn job(&self, name: &str) -> Option<&Arc<Job>> {

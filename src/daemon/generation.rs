@@ -91,7 +91,7 @@ impl Generation {
         if !fixed.is_empty() {
             return Err(fixed);
         }
-        let engine = old.engine.successor(catalog.without_locations());
+        let engine = old.engine.successor(catalog.compact());
         let building = async {
             let admin = &engine.catalog().admin;
             let (tls, tokens) = (Tls::load(admin)?, Tokens::load(admin)?);
