@@ -40,6 +40,9 @@
 //! | peak | A time of traffic, which a job's keys are to be ready for and to outlive |
 //! | lead | How long before a peak its job runs |
 //! | stamp | What a session leaves in a cache, and by whose absence a loss shows |
+//! | filter | A Bloom filter: one key that denies ids without a row |
+//! | load | A narrowed read for readers who have missed keys |
+//! | twin | A key's backup, or the marker that it has no row |
 //! | hold | A mass removal that waits for a later run to agree |
 //!
 //! The library exists for the binary and its tests. The stable interface is the command line.

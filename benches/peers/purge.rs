@@ -51,9 +51,12 @@ impl Bench<'_> {
             "redis-cli -p {port} --scan --pattern 'product:*' | xargs redis-cli -p {port} unlink >/dev/null"
         );
         let [peer, ours] = medians(|| {
+            // Or the daemon would put the keys back while the peer deletes them.
+            self.api.post("/v1/jobs/products/pause", 200);
             let (peer, _) = timed(|| output(Command::new("sh").args(["-c", &peer])));
             assert_eq!(self.redis.job_keys(), 0);
             self.api.post("/v1/jobs/products/run?wait=true", 200);
+            self.api.post("/v1/jobs/products/resume", 200);
             [peer, self.purge_all().0]
         });
         println!(
