@@ -70,7 +70,7 @@ fn describe(plan: &Plan) -> String {
             text.extend(value.iter().map(|value| format!("\n      {label}: {}", printable(value))));
         }
     }
-    if matches!(plan.report.status, Status::Ok | Status::Held) {
+    if plan.report.status.is_complete() {
         let Need { needed, additional, cache } = plan.memory;
         _ = write!(
             text,

@@ -55,10 +55,7 @@ impl Engine {
         }
         let record = state.record(&job.name).await?;
         let should_be_there = record.tenure == Tenure::Free
-            && !record
-                .pause
-                .max(self.source(job).pause())
-                .is_some_and(|pause| pause.holds_at(Utc::now()))
+            && !self.is_paused(job, &record)
             && record.history.is_about(job)
             && record.loss(Utc::now()).is_none()
             && record.history.filled.is_some_and(|filled| filled.lives_at(Utc::now() + TICK));

@@ -44,6 +44,7 @@ use crate::cache::Cache;
 use crate::config::Catalog;
 use crate::model::{Job, Pause, Time};
 use crate::source::Source;
+use crate::state::JobRecord;
 
 /// A catalog, with a handle on each of its sources and caches. Nothing connects until it is used.
 pub struct Engine {
@@ -98,6 +99,14 @@ impl Engine {
     /// That of one of the catalog's jobs.
     pub fn source(&self, job: &Job) -> &Source {
         &self.sources[&job.source]
+    }
+
+    /// Whether the job, which has this `record`, or its source is paused now.
+    fn is_paused(&self, job: &Job, record: &JobRecord) -> bool {
+        record
+            .pause
+            .max(self.source(job).pause())
+            .is_some_and(|pause| pause.holds_at(chrono::Utc::now()))
     }
 
     /// Tells each source of its pause.

@@ -127,8 +127,7 @@ async fn settle<'a>(refresh: &Refresh<'_>, fate: Fate, keys: &[&'a [u8]]) -> Res
             cache.renew(keys, &ttls).await?;
         }
         (Effect::Write(_), Fate::Leave) => {
-            let there =
-                cache.exist_or_twin(keys, job.backup.as_ref().map(|backup| &backup.key)).await?;
+            let there = cache.exist_or_twin(keys, job.backup_key()).await?;
             lost.extend(
                 keys.iter()
                     .zip(there)

@@ -263,7 +263,7 @@ impl<'a> Refresh<'a> {
         if !survey.may_hold_any(&batch.entries) {
             return Ok(vec![Found::Nothing; batch.entries.len()]);
         }
-        let settled = self.history.settled.as_ref().is_some_and(|last| last.key == self.job.key);
+        let settled = self.history.is_settled(self.job);
         let care = if settled || self.force { Care::Values } else { Care::ValuesAndTypes };
         let found = self
             .cache

@@ -1,8 +1,7 @@
 //! Narrowed reads: purged keys are read again at once, so that deleting a hot key starts no stampede.
 //!
-//! The purge log is their queue, and that of readers' misses.
-//! Whichever process holds the job's lease serves it, a round at a
-//! time, and each round takes all that has gathered.
+//! The purge log is their queue, and that of readers' misses. Whichever process holds the job's
+//! lease serves it, a round at a time, and each round takes all that has gathered.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,7 +18,6 @@ use super::refresh::{Effect, Known, Refresh};
 use super::session::Session;
 use crate::cache::{Stroke, Survey};
 use crate::model::{Entries, Job, Result};
-
 use crate::state::{Claim, State};
 
 /// The least time between two rounds, so that a storm of purges costs the source few queries.
@@ -162,14 +160,11 @@ impl Session<'_> {
         if keys.iter().any(|(key, want)| *want > Want::Serve && has_no_row(key)) {
             self.state.unsample(&self.job.name, has_no_row).await?;
         }
-        let rowless = keys.iter().filter(|(key, want)| {
-            (**want > Want::Load || asked.contains(*key)) && !known.keys.contains(key)
-        });
+        let rowless = keys
+            .iter()
+            .filter(|(key, want)| (**want > Want::Load || asked.contains(*key)) && has_no_row(key));
         for rowless in Vec::from_iter(rowless.map(|(key, _)| &key[..])).chunks(Entries::MAX_KEYS) {
-            let there = writer
-                .cache
-                .exist_or_twin(rowless, self.job.backup.as_ref().map(|backup| &backup.key))
-                .await?;
+            let there = writer.cache.exist_or_twin(rowless, self.job.backup_key()).await?;
             let there = rowless.iter().zip(there).filter_map(|(key, there)| {
                 (there[1] || there[0] && keys[*key] > Want::Serve).then_some(*key)
             });

@@ -102,7 +102,6 @@ impl Session<'_> {
         };
         let refresh = Refresh {
             started,
-
             force: request.force,
             replaced: backlog.replaced.as_ref(),
             ..self.refresh(Effect::Write(self.writer(&guard, Lane::Full)), &request.counts)

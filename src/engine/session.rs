@@ -106,9 +106,7 @@ impl<'a> Session<'a> {
     /// Deletes the backups of an earlier `backup` setting, which no purge would find any more.
     async fn drop_old_backups(&self) -> Result<()> {
         let old = self.record.history.place.as_ref().and_then(|place| place.backup.as_ref());
-        if let Some(old) =
-            old.filter(|old| Some(*old) != self.job.backup.as_ref().map(|it| &it.key))
-        {
+        if let Some(old) = old.filter(|old| Some(*old) != self.job.backup_key()) {
             let log = Log { state: Some(self.state), job: &self.job.name, book: Book::Keys };
             let mut chunks = std::pin::pin!(log.ever_added());
             while let Some(chunk) = chunks.try_next().await? {

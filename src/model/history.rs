@@ -29,7 +29,7 @@ impl History {
     /// Notes a run that went by the `lead` of past runs, and may have ended for a `passing` reason.
     pub fn note(&mut self, job: &Job, run: LastRun, lead: Duration, passing: bool) {
         let LastRun { epoch, started, ended, status, .. } = run;
-        if matches!(status, Status::Ok | Status::Held) {
+        if status.is_complete() {
             let lead = self.lead(job, started, lead);
             let outlives = job.end_to_outlive(started, lead).unwrap_or(started);
             let expires = job.expiry.shortest().map(|ttl| outlives.max(started + ttl));
@@ -57,6 +57,11 @@ impl History {
         let is_for_a_peak =
             |filled: &Filled| job.end_to_outlive(filled.started, filled.lead) > Some(now);
         self.filled.filter(is_for_a_peak).map_or(usual, |filled| filled.lead.max(usual))
+    }
+
+    /// Whether a run has ended `ok` with the key template that `job` has now.
+    pub fn is_settled(&self, job: &Job) -> bool {
+        self.settled.as_ref().is_some_and(|settled| settled.key == job.key)
     }
 
     /// Whether the ledger, and all else here, is about the server that `job` now writes to.

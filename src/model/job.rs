@@ -50,8 +50,12 @@ impl Job {
             cache: self.cache.clone(),
             address: self.cache_address.clone(),
             key: self.key.clone(),
-            backup: self.backup.as_ref().map(|backup| backup.key.clone()),
+            backup: self.backup_key().cloned(),
         }
+    }
+
+    pub fn backup_key(&self) -> Option<&Twin> {
+        self.backup.as_ref().map(|backup| &backup.key)
     }
 
     /// What goes when one of its keys is purged.

@@ -100,6 +100,13 @@ pub enum Status {
     Interrupted,
 }
 
+impl Status {
+    /// Whether the run wrote all that its rows called for.
+    pub fn is_complete(self) -> bool {
+        matches!(self, Self::Ok | Self::Held)
+    }
+}
+
 /// Why a run began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]

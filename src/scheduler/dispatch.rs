@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::slot::{Active, Extended, Slot};
 use super::{Due, Lanes, REST, SHORT_REST, Scheduler};
 use crate::engine::{Request, Standing};
-use crate::model::{Error, Report, Result, Status, Time, Trigger};
+use crate::model::{Error, Report, Result, Time, Trigger};
 use crate::state::Claim;
 
 /// Jobs whose keys are being extended at once.
@@ -178,7 +178,7 @@ let name = job.name.clone();
             Ok(Outcome::Reread) => {}
             Ok(Outcome::Ran(report)) => {
                 announce(&report);
-                if !matches!(report.status, Status::Ok | Status::Held) {
+                if !report.status.is_complete() {
                     slot.purges.merge(purges.take(false));
                 }
                 askers.into_iter().for_each(|asker| _ = asker.reply.send(Ok(*report.clone())));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Outlook, peaks};
-use crate::model::{Beat, Job, LastRun, Loss, Schedule, Status, Time, Trigger};
+use crate::model::{Beat, Job, LastRun, Loss, Schedule, Time, Trigger};
 use crate::state::{JobRecord, Tenure};
 
 /// Retries wait one second, then twice as long each time, up to this.
@@ -38,7 +38,7 @@ fn unless_paused(job: &Job, record: &JobRecord, outlook: &Outlook, now: Time) ->
         }
         (Tenure::Free, Some(last)) => last,
     };
-    let finished = matches!(last.status, Status::Ok | Status::Held);
+    let finished = last.status.is_complete();
     if last.started < since && (!finished || last.fingerprint != job.fingerprint()) {
         return due(now, at_start);
     }
@@ -106,7 +106,7 @@ pub fn is_stale(job: &Job, record: &JobRecord, now: Time) -> bool {
 mod tests {
     use super::super::{NextPeak, Outage, Risk};
     use super::*;
-    use crate::model::{Begins, Cron, Expiry, Hold, Pause, Peak};
+    use crate::model::{Begins, Cron, Expiry, Hold, Pause, Peak, Status};
 
     const MINUTE: Duration = Duration::from_secs(60);
 

@@ -20,7 +20,7 @@ pub(super) fn due(
 ) -> Option<Time> {
     let due = |peak: &Peak| {
         let mut occasion = unserved(peak, filled, lead, now)?;
-        if last.started < occasion.warms || matches!(last.status, Status::Ok | Status::Held) {
+        if last.started < occasion.warms || last.status.is_complete() {
             return Some(occasion.warms);
         }
         // It has been tried. Each wait is as long as all before it, and ends ahead of the peak.
@@ -105,7 +105,7 @@ impl NextPeak {
         let takes = filled.map_or(Duration::ZERO, |filled| filled.takes);
         let is_failing = outage.cache
             || outage.source
-            || history.last.is_some_and(|last| !matches!(last.status, Status::Ok | Status::Held));
+            || history.last.is_some_and(|last| !last.status.is_complete());
         let assess = |peak: &Peak| {
             let occasion = peak.first_after(now - peak.lasts, outlook.lead)?;
             let Occasion { warms, begins, ends } = occasion;

@@ -46,7 +46,7 @@ impl Refresh<'_> {
         mut known: Known,
     ) -> Result<Refreshed> {
         let key = self.job.key.prefix();
-        let is_settled = self.history.settled.as_ref().is_some_and(|last| last.key == self.job.key);
+        let is_settled = self.history.is_settled(self.job);
         let loading = self.cache.loading(key, filter.format).await?;
         let found = match self.cache.occupant(key).await? {
             Occupant::Nothing => Found::Nothing,

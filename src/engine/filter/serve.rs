@@ -55,7 +55,7 @@ impl Engine {
         for job in self.catalog.jobs.iter().filter(|job| job.cache == cache && job.filter.is_some())
         {
             let record = state.record(&job.name).await?;
-            let is_ours = record.history.settled.is_some_and(|settled| settled.key == job.key);
+            let is_ours = record.history.is_settled(job);
             if self.caches[cache].vet_filter(job.key.prefix(), is_ours, was_lost).await? {
                 tracing::warn!(
                     job = job.name,

@@ -26,8 +26,7 @@ pub(in crate::engine) async fn revisit(refresh: &Refresh<'_>, known: &mut Known)
             Vec::from_iter(page.iter().filter(|key| job.key.could_make(key) && !is_anothers(key)));
         let (mut live, mut expired, mut outdated) = (HashMap::new(), Vec::new(), Vec::new());
         for keys in ours.chunks(Entries::MAX_KEYS) {
-            let there =
-                cache.exist_or_twin(keys, job.backup.as_ref().map(|backup| &backup.key)).await?;
+            let there = cache.exist_or_twin(keys, job.backup_key()).await?;
             for (&key, there) in keys.iter().zip(there) {
                 match there {
                     [true, _] => _ = live.insert(key.to_vec(), Want::Load),

@@ -89,8 +89,7 @@ impl Purger {
         let mut changes = self.state.changes(Duration::from_millis(2));
         loop {
             let record = self.state.record(&job.name).await?;
-            let (history, pause) =
-                (&record.history, record.pause.max(self.engine.source(job).pause()));
+            let history = &record.history;
             match &reach {
                 _ if history.settled.is_none() => return Ok(Outcome::Failed),
                 Reach::Keys(keys) if record.reread >= logged.version => {
@@ -109,7 +108,7 @@ impl Purger {
                 {
                     return Ok(Outcome::Failed);
                 }
-                _ if pause.is_some_and(|pause| pause.holds_at(Utc::now())) => {
+                _ if self.engine.is_paused(job, &record) => {
                     return Ok(Outcome::Failed);
                 }
                 _ if patience == Patience::None || Instant::now() > deadline => {
