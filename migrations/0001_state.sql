@@ -19,6 +19,8 @@ create table preheat_jobs (
     -- The purges up to these versions need no more reading, by keys and by a full run.
     reread       bigint not null,
     reloaded     bigint not null,
+    -- Rows have changed at this version in a way that takes a full run, until `reloaded` reaches it.
+    outdated     bigint not null default 0,
     -- The address of its cache, and the stamp that its last session left there; 0 once that is lost.
     cache        text   not null default '',
     stamp        bigint not null default 0,
@@ -84,7 +86,7 @@ create table preheat_purges (
     purge   text   not null,
     -- The caches that it is yet to be applied to, with commas between them.
     pending text   not null,
-    -- With a job's name it is no purge, but readers' keys for that job to load.
+    -- With a job's name it is no purge, but an errand: keys that readers miss, or whose rows changed.
     load_by text   not null default ''
 );
 create index preheat_loads on preheat_purges (load_by, version) where load_by <> '';
@@ -109,4 +111,20 @@ create table preheat_controls (
     version bigint primary key,
     -- JSON.
     control text   not null
+);
+
+-- How far each source's log and each job's cursor has been read. Their keys up to there are in
+-- preheat_purges, or have been read.
+create table preheat_positions (
+    name     text primary key,
+    -- JSON.
+    position text not null
+);
+
+-- Work that one daemon does for all.
+create table preheat_duties (
+    name       text   primary key,
+    -- Random for each process.
+    holder     bigint not null,
+    held_until bigint not null
 );

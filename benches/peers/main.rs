@@ -1,6 +1,7 @@
 //! Times preheat beside its peers. `scripts/bench` runs it, and docs/performance.md has its figures.
 
 mod bloom;
+mod changes;
 mod daemon;
 mod load;
 mod purge;
@@ -21,7 +22,7 @@ const CHANGE_ONE_PER_CENT: &str = "
 const ROUNDS: usize = 3;
 
 fn main() {
-    let parts = ["load", "purge", "daemon", "bloom"];
+    let parts = ["load", "purge", "daemon", "bloom", "changes"];
     let has = |word| std::env::args().any(|argument| argument == word);
     let wants = |part| has(part) || !parts.into_iter().any(has);
     let rows =
@@ -47,6 +48,9 @@ fn main() {
     if wants("bloom") {
         bloom::run(&database, rows);
     }
+    if wants("changes") {
+        changes::run(database, rows);
+    }
 }
 
 /// How many seconds `work` takes, and its outcome.
@@ -67,7 +71,8 @@ fn medians<const N: usize>(round: impl FnMut() -> [f64; N]) -> [f64; N] {
 
 /// Without TLS, for preheat and its peers alike.
 fn url(database: &Database) -> String {
-    database.url() + "?sslmode=disable"
+    database.url()
+        + if database.kind == Kind::Postgres { "?sslmode=disable" } else { "?ssl-mode=disabled" }
 }
 
 /// The whole table as one job, with default settings.

@@ -102,6 +102,18 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
     let losses = Family::<Labels, Counter>::default();
     registry.register("cache_losses", "Times that the cache was found wiped", losses.clone());
 
+    let touched = Family::<Labels, Counter>::default();
+    registry.register(
+        "changed_keys",
+        "Keys and items that changed rows have touched",
+        touched.clone(),
+    );
+    for job in &api.engine.catalog().jobs {
+        if let Some(track) = api.engine.track_of(job) {
+            touched.get_or_create(&vec![("job", job.name.clone())]).inc_by(track.touched);
+        }
+    }
+
     let mut gauge = |name: &str, help: &str| {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         registry.register(name, help, family.clone());
@@ -122,6 +134,11 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
     let breaker = gauge("source_breaker_open", "Whether the source's circuit breaker is open");
     let paused = gauge("source_paused", "Whether the source is paused");
     let queries = gauge("source_queries", "This daemon's queries under way");
+    let retained = gauge("source_retained_wal_bytes", "WAL that the source's slot holds back");
+    let unconfirmed =
+        gauge("source_lag_bytes", "WAL whose changes are not confirmed to be in the cache");
+    let behind =
+        gauge("job_change_lag_seconds", "The age of the oldest change that the cache may lack");
     let took = gauge("job_last_run_seconds", "How long the last run took");
     let pending =
         gauge("pending_purges", "Purges that are logged and not yet applied to the cache");
@@ -141,6 +158,9 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
             state(vec![label.clone(), ("state", job.state.to_string())], 1.0);
             for name in job.concerns {
                 concern(vec![label.clone(), ("concern", name.to_string())], 1.0);
+            }
+            if let Some(changes) = job.changes {
+                behind(vec![label.clone()], changes.lag_seconds);
             }
             if let Some(next) = job.next_peak {
                 peak(vec![label.clone()], next.begins.timestamp() as f64);
@@ -174,6 +194,10 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
         let label = vec![("source", source.name)];
         breaker(label.clone(), f64::from(source.breaker_open));
         paused(label.clone(), f64::from(source.paused));
+        if let Some(slot) = source.slot {
+            retained(label.clone(), slot.retained_bytes as f64);
+            unconfirmed(label.clone(), slot.lag_bytes as f64);
+        }
         queries(label, source.queries as f64);
     }
     for (receiver, delivered) in api.relay.progress() {

@@ -9,8 +9,9 @@ use utoipa::ToSchema;
 
 use super::jobs::PauseOptions;
 use super::{Api, Problem, Shared};
+use crate::engine::Engine;
 use crate::model::{Actor, Pause, Time, closest};
-use crate::source::Source;
+use crate::source::changes::Usage;
 use crate::state::Target;
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -24,10 +25,13 @@ pub struct SourceView {
     pub error: Option<String>,
     /// This daemon's queries under way.
     pub queries: usize,
+    /// Its replication slot, if it has one.
+    pub slot: Option<Usage>,
 }
 
 impl SourceView {
-    fn of(name: &str, source: &Source) -> Self {
+    fn of(engine: &Engine, name: &str) -> Self {
+        let source = &engine.sources()[name];
         let (pause, open) =
             (source.pause().filter(|pause| pause.holds_at(Utc::now())), source.breaker().open);
         Self {
@@ -37,13 +41,14 @@ impl SourceView {
             breaker_open: open.is_some(),
             error: open.map(|open| open.cause),
             queries: source.queries(),
+            slot: engine.slot_usage(name),
         }
     }
 }
 
 impl Api {
     pub(super) fn source_views(&self) -> Vec<SourceView> {
-        self.engine.sources().iter().map(|(name, source)| SourceView::of(name, source)).collect()
+        self.engine.sources().keys().map(|name| SourceView::of(&self.engine, name)).collect()
     }
 
     async fn pause_source(
@@ -53,7 +58,7 @@ impl Api {
         actor: Actor,
     ) -> Result<Json<SourceView>, Problem> {
         let sources = self.engine.sources();
-        let source = sources.get(&name).ok_or_else(|| Problem {
+        sources.get(&name).ok_or_else(|| Problem {
             help: closest(&name, sources.keys().map(String::as_str))
                 .map(|it| format!("did you mean `{it}`?")),
             ..Problem::new(StatusCode::NOT_FOUND, format!("there is no source `{name:.200}`"))
@@ -62,7 +67,7 @@ impl Api {
         self.note_control(action, Target::Source(name.clone()), actor).await?;
         self.state.pause_source(&name, pause).await?;
         self.scheduler.look().await?;
-        Ok(Json(SourceView::of(&name, source)))
+        Ok(Json(SourceView::of(&self.engine, &name)))
     }
 }
 

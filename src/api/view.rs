@@ -9,6 +9,7 @@ use utoipa::ToSchema;
 
 use super::Api;
 
+use crate::engine::{Phase, Track};
 use crate::model::{Job, Report, Result, Status, Time};
 use crate::scheduler::{Insight, NextPeak, Outage, is_stale, next_due};
 use crate::state::{JobRecord, Tenure};
@@ -22,6 +23,8 @@ pub struct JobView {
     pub concerns: Vec<Concern>,
     /// Purges that its cache has lacked for over five seconds.
     pub pending_purges: usize,
+    /// With `follow` or `cursor`, unless another daemon sees to that.
+    pub changes: Option<ChangesView>,
     /// The last run that has ended.
     pub last_run: Option<Report>,
     /// The run under way, with its counts so far.
@@ -39,6 +42,23 @@ pub struct JobView {
     /// Its key template.
     pub key: Option<String>,
     pub source: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct ChangesView {
+    /// The age of the oldest change that the cache may lack.
+    pub lag_seconds: f64,
+    /// Why changes are not being followed.
+    pub error: Option<String>,
+    pub help: Option<String>,
+}
+
+impl ChangesView {
+    fn of(Track { error, behind_since, .. }: Track, now: Time) -> Self {
+        let lag = behind_since.map_or(0.0, |since| (now - since).as_seconds_f64().max(0.0));
+        let (error, help) = error.map_or((None, None), |error| (Some(error.message), error.help));
+        Self { lag_seconds: lag, error, help }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -73,6 +93,10 @@ pub enum Concern {
     CacheDown,
     /// Its source's circuit breaker is open.
     SourceDown,
+    /// Its log or its cursor cannot be read.
+    NotFollowing,
+    /// Its cache has lacked a change for over a minute.
+    Behind,
     PeakAtRisk,
     PendingPurges,
 }
@@ -155,12 +179,22 @@ impl Api {
             Outage { source: source_down, cache: cache_down },
             now,
         );
+        let track = self.engine.track_of(job).filter(|track| track.phase != Phase::Elsewhere);
+        view.changes = track.map(|track| ChangesView::of(track, now));
         let concerns = [
             (Concern::Paused, is_paused),
             (Concern::Stale, is_stale(job, &record, now)),
             (Concern::CacheLost, record.loss(now).is_some()),
             (Concern::CacheDown, cache_down),
             (Concern::SourceDown, source_down),
+            (
+                Concern::NotFollowing,
+                view.changes.as_ref().is_some_and(|changes| changes.error.is_some()),
+            ),
+            (
+                Concern::Behind,
+                view.changes.as_ref().is_some_and(|changes| changes.lag_seconds > 60.0),
+            ),
             (Concern::PeakAtRisk, next_peak.is_some_and(|peak| peak.risk.is_some())),
             (Concern::PendingPurges, view.pending_purges > 0),
         ];
@@ -201,6 +235,7 @@ fn recorded(name: &str, record: &JobRecord, mut runs: Vec<Report>) -> JobView {
         healthy: false,
         concerns: Vec::from_iter(concern),
         pending_purges: 0,
+        changes: None,
         last_run,
         current_run,
         last_success: record.history.filled.map(|filled| filled.started),

@@ -3,6 +3,7 @@
 //! A batch is bounded by its new values, and what is in the cache may be far larger. So no command
 //! reads more members than its entry has, and how many keys are read at once follows the replies.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use redis::{Cmd, Pipeline, Value, cmd};
@@ -22,11 +23,12 @@ pub enum Care {
 }
 
 /// How many keys one run reads at once. It starts low, and at most doubles.
-pub struct Pace(AtomicUsize);
+#[derive(Clone)]
+pub struct Pace(Arc<AtomicUsize>);
 
 impl Default for Pace {
     fn default() -> Self {
-        Self(AtomicUsize::new(2))
+        Self(AtomicUsize::new(2).into())
     }
 }
 

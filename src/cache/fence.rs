@@ -40,6 +40,15 @@ pub struct Fence {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Epochs(HashMap<NodeId, String>);
 
+impl Epochs {
+    /// Whether one of the `earlier` epochs still stands on a primary that was reconnected since.
+    pub fn outlasts_a_connection_of(&self, earlier: &Self) -> bool {
+        self.0.iter().any(|(node, epoch)| {
+            !earlier.0.contains_key(node) && earlier.0.values().any(|old| old == epoch)
+        })
+    }
+}
+
 /// All that a batch has to show.
 #[derive(Clone)]
 pub struct Pass {

@@ -14,6 +14,7 @@ mod plan;
 mod purge;
 mod run;
 mod schedule;
+mod slot;
 mod status;
 mod warm;
 
@@ -60,6 +61,9 @@ enum Command {
     /// What applications need to use Bloom filters
     #[command(subcommand)]
     Bloom(bloom::Command),
+    /// The replication slots that `follow` keeps in PostgreSQL
+    #[command(subcommand)]
+    Slot(slot::Command),
     /// Run the daemon on a sample shop and a private Redis
     Demo,
     /// Show the daemon's jobs
@@ -180,6 +184,7 @@ async fn dispatch(command: Command, context: &Context) -> Result<Exit, Stop> {
         Command::Completions { shell } => Ok(manual::completions(shell)),
         Command::Man { folder } => manual::man(&folder),
         Command::Bloom(command) => Ok(bloom::run(context, command)),
+        Command::Slot(command) => slot::run(context, command).await,
         Command::Demo => demo::run(context).await,
         Command::Status(arguments) => status::status(context, arguments).await,
         Command::Runs { job } => status::runs(context, job).await,

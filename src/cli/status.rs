@@ -34,6 +34,16 @@ pub(super) async fn status(
     jobs.iter()
         .filter_map(|job| job.last_run.as_ref())
         .for_each(|run| context.output.report_error(run));
+    for (job, changes) in jobs.iter().filter_map(|job| Some((&job.name, job.changes.as_ref()?))) {
+        if let Some(message) = &changes.error {
+            let error = Error::passing(format!("job `{job}` is not following changes: {message}"));
+            context.output.warnings(&[Problem::new(
+                Level::Warning,
+                Error { help: changes.help.clone(), ..error },
+                None,
+            )]);
+        }
+    }
     if let Some(pending) = jobs.iter().map(|job| job.pending_purges).max().filter(|most| *most > 0)
     {
         let error = Error::passing(format!("purges are pending, up to {pending} for a cache"))

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use bytesize::ByteSize;
 use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
 use url::Url;
 
 use super::secret;
-use super::section::{Section, count, text, whole};
+use super::section::{Section, Value, count, text, whole};
 use crate::model::{Dialect, Error, Result};
 
 /// URL parameters of PostgreSQL and MySQL that name a file.
@@ -145,6 +146,8 @@ pub struct SourceConfig {
 pub struct Limits {
     pub max_concurrent: usize,
     pub max_rows_per_second: Option<u64>,
+    /// Bytes of WAL that its replication slot may hold back.
+    pub max_retained_wal: u64,
 }
 
 impl SourceConfig {
@@ -162,6 +165,9 @@ impl SourceConfig {
             max_rows_per_second: section
                 .optional("max_rows_per_second", |value| whole(value, 1..=1_000_000_000))
                 .map(|rate| rate as u64),
+            max_retained_wal: section
+                .optional("max_retained_wal", size)
+                .unwrap_or(2 * bytesize::GIB),
         };
         let login = match url {
             Some(DatabaseUrl::Sqlite(_)) => Login::default(),
@@ -183,6 +189,16 @@ impl SourceConfig {
         }
         Some(Self { database, primary, limits })
     }
+}
+
+/// A size of WAL, which a server gives up in pieces of 16 MiB.
+fn size(value: &Value) -> Result<u64> {
+    let typed = value.as_str().map(str::trim).filter(|text| text.ends_with(char::is_alphabetic));
+    let size = typed.and_then(|text| text.parse::<ByteSize>().ok());
+    size.map(|size| size.as_u64()).filter(|bytes| *bytes >= 16 * bytesize::MB).ok_or_else(|| {
+        Error::permanent("is not a size of at least 16MB")
+            .help("write it as in \"2GiB\" or \"500MB\"")
+    })
 }
 
 #[derive(Clone, Debug, PartialEq)]

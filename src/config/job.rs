@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::section::{Section, Value, flag, text, texts, whole};
 use super::{
     CacheConfig, Database, Level, Location, SourceConfig, duration, filter, lookup, schedule,
+    tracking,
 };
 use crate::model::{
     Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Template, Time,
@@ -68,6 +69,7 @@ impl<'a> Reader<'a> {
         let expiry = expiry(section, filter.is_some());
         let lookup = lookup::read(section, key.as_ref(), dialect, self.namespace);
         let backup = lookup::backup(section, key.as_ref(), expiry, |value| self.key(value));
+        let method = tracking::read(section, dialect);
         let (schedule, peaks, zone) = self.schedules.read(section, expiry);
         let priority = section.optional("priority", |value| whole(value, -1_000_000..=1_000_000));
         let after = section.optional("after", texts).unwrap_or_default();
@@ -91,7 +93,7 @@ impl<'a> Reader<'a> {
         }
         // A mistake elsewhere must not hide a missing column, so the job is put together from
         // whatever is valid. With any mistake, the catalog is refused all the same.
-        let job = Job {
+        let mut job = Job {
             name: name.to_owned(),
             source: source.map(|(name, _)| name.clone()).unwrap_or_default(),
             cache: cache.map(|(name, _)| name.clone()).unwrap_or_default(),
@@ -107,6 +109,7 @@ impl<'a> Reader<'a> {
             filter,
             lookup,
             backup,
+            tracking: None,
             value,
             score,
             omit,
@@ -122,6 +125,7 @@ impl<'a> Reader<'a> {
             prune,
             hold,
         };
+        job.tracking = method.map(|method| tracking::settle(section, method, &job, dialect).into());
         if let Some(Err(mismatches)) = job.query.columns().map(|all| Renderer::bind(&job, all)) {
             for mismatch in mismatches {
                 section.report(Level::Error, mismatch.setting, mismatch.error);
@@ -316,6 +320,6 @@ fn parse_type(value: &Value) -> Result<Type> {
 }
 
 /// A column's name, with or without the braces that it has in a template.
-fn column(value: &Value) -> Result<String> {
+pub(super) fn column(value: &Value) -> Result<String> {
     Ok(text(value)?.trim().trim_start_matches('{').trim_end_matches('}').to_owned())
 }

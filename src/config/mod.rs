@@ -15,6 +15,7 @@ mod problem;
 mod schedule;
 mod secret;
 mod section;
+mod tracking;
 mod webhook;
 
 use std::collections::{BTreeMap, HashMap};

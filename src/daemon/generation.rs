@@ -130,7 +130,11 @@ impl Generation {
         self.tasks.shutdown().await;
         let api = self.api();
         let last_words = async {
-            _ = tokio::join!(api.relay.flush(), api.engine.settle(&api.purger, Heartbeat::Stop));
+            _ = tokio::join!(
+                api.state.leave_duties(),
+                api.relay.flush(),
+                api.engine.settle(&api.purger, Heartbeat::Stop)
+            );
             tokio::join!(api.engine.close(), api.state.close());
         };
         _ = tokio::time::timeout(LAST_WORDS, last_words).await;
@@ -138,11 +142,12 @@ impl Generation {
 }
 
 fn start_tasks(api: &Arc<Api>) -> JoinSet<Infallible> {
-    let (mut tasks, [watcher, sampler, follower, relay, trimmer, poller]) =
-        (JoinSet::new(), [(); 6].map(|()| api.clone()));
+    let (mut tasks, [watcher, sampler, follower, relay, trimmer, poller, tracker]) =
+        (JoinSet::new(), [(); 7].map(|()| api.clone()));
     tasks.spawn(async move { watcher.engine.watch(&watcher.purger).await });
     tasks.spawn(async move { sampler.engine.watch_evictions(&sampler.state).await });
     tasks.spawn(async move { poller.state.poll().await });
+    tasks.spawn(async move { tracker.engine.track(&tracker.state).await });
     tasks.spawn(async move { follower.feed.follow().await });
     tasks.spawn(async move { relay.relay.run(&relay.feed).await });
     tasks.spawn(async move {

@@ -54,7 +54,8 @@ impl Engine {
             return Ok(None);
         }
         let record = state.record(&job.name).await?;
-        let should_be_there = record.tenure == Tenure::Free
+        // A job whose rows keep changing is never free.
+        let should_be_there = (record.tenure == Tenure::Free || job.tracking.is_some())
             && !self.is_paused(job, &record)
             && record.history.is_about(job)
             && record.loss(Utc::now()).is_none()

@@ -10,7 +10,7 @@ use utoipa::ToSchema;
 use super::Engine;
 use super::guard::Want;
 use super::plan::Preview;
-use super::refresh::{Effect, Refresh};
+use super::refresh::{Effect, Known, Refresh};
 use crate::model::{Actor, Counts, Error, History, Job, Mode, Purged, Result, Selector, Ttl};
 use crate::state::{Logged, State};
 
@@ -96,8 +96,12 @@ impl Engine {
         let (history, preview, counts) =
             (History::default(), Preview::new(0), watch::Sender::default());
         let keys = HashMap::from([(key.into(), Want::Load)]);
-        let loading = Refresh::of(self, job, None, &history, Effect::Preview(&preview), &counts)
-            .load_only(&keys);
+        let refresh = Refresh::of(self, job, None, &history, Effect::Preview(&preview), &counts);
+        let loading = Refresh { force: true, ..refresh }.load_only(
+            &keys,
+            job.lookup.as_ref(),
+            Known::nothing(),
+        );
         let too_slow = |_| Error::passing("the source did not answer within 10s");
         tokio::select! {
             biased;

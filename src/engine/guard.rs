@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::tail::{Step, Tail};
 use crate::cache::{Cache, Fence, Pass};
-use crate::model::{Job, Mode, Purged, Reach, Result, Selector};
+use crate::model::{Errand, Job, Mode, Purged, Reach, Result, Selector};
 use crate::state::{JobRecord, Loads, Logged, State};
 
 /// A full read leaves at most this many keys to narrowed ones. Beyond that, another follows it.
@@ -28,6 +28,8 @@ pub(super) enum Lane {
 pub(super) enum Want {
     /// Only readers want it. If the cache can answer them by now, it is not read at all.
     Serve,
+    /// Its row has changed. With a `lookup`, only a key that is cached is read by that.
+    Change,
     /// Nothing.
     Load,
     /// It is removed if it has no row.
@@ -36,16 +38,20 @@ pub(super) enum Want {
     Replace,
 }
 
+pub(super) type Keys = HashMap<Vec<u8>, Want>;
+
 /// The work for one narrowed read.
 #[derive(Default)]
 pub(super) struct Round {
-    pub keys: HashMap<Vec<u8>, Want>,
+    pub keys: Keys,
     /// Those that readers are waiting for. If one has no row, that is remembered.
     pub asked: HashSet<Vec<u8>>,
     /// Keys that no fence knows as purged yet, with their purges' versions.
     pub unrecorded: Vec<(i64, Vec<u8>)>,
     /// When it is done, the purges up to this version need no more reading by keys.
     pub reread: i64,
+    /// Whether any of the keys is there because a row has changed.
+    pub has_changes: bool,
 }
 
 /// The purges from before the lease that take most of the job, and so need a full read.
@@ -139,6 +145,11 @@ impl<'a> Guard<'a> {
     /// For a full read of a replica, which may not have what any purge still on record was about.
     /// Where such a key differs, it is read from the primary.
     pub async fn distrust_replica(&self) -> Result<()> {
+        if self.job.tracking.is_some() {
+            // Any key may have been read from the primary, and few differ.
+            self.view().purged[Lane::Full as usize] = Purged::everything();
+            return Ok(());
+        }
         for logged in Tail::after(0, Vec::new())
             .with(Loads::Of(self.job.name.clone()))
             .advance(self.state)
@@ -162,7 +173,12 @@ impl<'a> Guard<'a> {
     pub async fn renew(&self, refused: &Arc<Pass>) -> Result<()> {
         let mut tail = self.tail.lock().await;
         while Arc::ptr_eq(refused, &self.view().pass) {
-            let epochs = self.cache.epochs().await?;
+            let mut epochs = self.cache.epochs().await?;
+            if epochs.outlasts_a_connection_of(&refused.epochs) {
+                // A batch that was sent over that one could otherwise land after a later read's.
+                self.cache.drop_purge_fence().await?;
+                epochs = self.cache.epochs().await?;
+            }
             let step = tail.advance(self.state).await?;
             if epochs == refused.epochs && tail.position() == refused.version {
                 // The fence knows versions that the log does not: the state database was lost.
@@ -239,17 +255,27 @@ impl Round {
 impl View {
     fn absorb(&mut self, job: &Job, step: Step, tail: &Tail) {
         for logged in &step.logged {
-            // A load changes nothing, so the narrowed read that is under way is good enough for it.
-            let lanes = if logged.purge.load_by.is_some() { 1 } else { 2 };
-            self.purged[..lanes].iter_mut().for_each(|purged| purged.add(&logged.purge, job));
+            let [full, narrowed] = &mut self.purged;
+            // What comes for a filter are items, which a rebuild gets from the journal.
+            if self.has_full_read && (job.filter.is_none() || logged.purge.errand.is_none()) {
+                full.add(&logged.purge, job);
+            }
+            // A narrowed read that is under way may write what it has. The errand's own comes after it.
+            if logged.purge.errand.is_none() {
+                narrowed.add(&logged.purge, job);
+            }
         }
         for (logged, _) in &step.ready {
             let Some(Reach::Keys(keys)) = logged.purge.reach(job) else { continue };
-            let (want, is_recorded) = match logged.purge.mode {
-                _ if logged.purge.load_by.is_some() => (Want::Serve, !self.has_full_read),
-                Mode::Refresh => (Want::Replace, false),
-                Mode::Delete => (Want::Load, true),
+            let (want, is_recorded) = match (&logged.purge.errand, logged.purge.mode) {
+                (Some((_, Errand::Load)), _) => (Want::Serve, !self.has_full_read),
+                (Some((_, Errand::Change)), _) => {
+                    (Want::Change, !self.has_full_read || job.filter.is_some())
+                }
+                (None, Mode::Refresh) => (Want::Replace, false),
+                (None, Mode::Delete) => (Want::Load, true),
             };
+            self.next.has_changes |= want == Want::Change;
             for key in keys.into_iter().map(String::into_bytes) {
                 self.next.unrecorded.extend((!is_recorded).then(|| (logged.version, key.clone())));
                 self.next.asked.extend((want == Want::Serve).then(|| key.clone()));

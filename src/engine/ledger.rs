@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use futures_util::{Stream, TryStreamExt, stream};
 use parking_lot::Mutex;
+use tokio::sync::{MappedMutexGuard, MutexGuard};
 
 use super::index::Index;
 use crate::model::{Result, Words, words};
@@ -37,10 +38,7 @@ impl<'a> Log<'a> {
             index.logged.chunks += 1;
             let mut count = 0;
             let records = chunk.records().filter(|record| wanted(record)).inspect(|_| count += 1);
-            match chunk.change {
-                Change::Added => index.insert_all(records),
-                Change::Dropped => records.for_each(|record| _ = index.remove(record)),
-            }
+            apply(&mut index, chunk.change, records);
             index.logged.records += count;
         }
         Ok(index)
@@ -61,6 +59,13 @@ impl<'a> Log<'a> {
 
     fn replay(self) -> Replay<'a> {
         Replay { log: self, page: VecDeque::new(), last: (0, 0) }
+    }
+}
+
+fn apply<'r>(index: &mut Index, change: Change, records: impl Iterator<Item = &'r [u8]>) {
+    match change {
+        Change::Added => index.insert_all(records),
+        Change::Dropped => records.for_each(|record| _ = index.remove(record)),
     }
 }
 
@@ -99,6 +104,22 @@ impl Unseen<'_> {
             }
         }
         Ok(Some(page).filter(|page| !page.is_empty()))
+    }
+}
+
+/// A log in memory, kept from one lease to the next. So a job whose rows keep changing knows its
+/// own keys without loading its ledger each time.
+pub(super) struct Mirror {
+    index: Index,
+    /// The last chunk that it has had.
+    last: ChunkId,
+    /// The lease, and how many chunks that had written, when it was last brought up to date.
+    as_of: ChunkId,
+}
+
+impl Default for Mirror {
+    fn default() -> Self {
+        Self { index: Index::new(), last: (0, 0), as_of: (0, 0) }
     }
 }
 
@@ -141,6 +162,31 @@ impl<'a> Ledger<'a> {
         self.state.trim_ledger(self.lease, self.book).await?;
         drop(index);
         log.load().await
+    }
+
+    /// Brings `mirror` up to date, and returns its records.
+    pub async fn reflect<'m>(
+        &self,
+        mirror: &'m tokio::sync::Mutex<Mirror>,
+    ) -> Result<MappedMutexGuard<'m, Index>> {
+        let (mut mirror, chunks) = (mirror.lock().await, self.chunks.lock().await);
+        while mirror.as_of != (self.lease.epoch, *chunks) {
+            let log = Log { state: Some(self.state), job: &self.lease.job, book: self.book };
+            let mut replay = Replay { last: (mirror.last.0, mirror.last.1 - 1), ..log.replay() };
+            if mirror.last != (0, 0)
+                && replay.next().await?.is_none_or(|chunk| chunk.id != mirror.last)
+            {
+                // The log has been rewritten.
+                *mirror = Mirror::default();
+                continue;
+            }
+            while let Some(chunk) = replay.next().await? {
+                apply(&mut mirror.index, chunk.change, chunk.records());
+                mirror.last = chunk.id;
+            }
+            mirror.as_of = (self.lease.epoch, *chunks);
+        }
+        Ok(MutexGuard::map(mirror, |mirror| &mut mirror.index))
     }
 
     /// Returns when `records` are on disk. Callers that come during one write share the next.

@@ -1,6 +1,7 @@
 //! What runs and purges do. Start at `refresh`, which is the whole of a run, and at `purge`.
 
 mod batches;
+mod changes;
 mod eviction;
 mod explain;
 mod extend;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+pub use changes::{Phase, Track};
 pub use explain::{Comparison, Explanation, PurgeRecord};
 pub use filter::Download;
 pub use lookup::{Answer, Lookups};
@@ -52,6 +54,7 @@ pub struct Engine {
     sources: BTreeMap<String, Source>,
     caches: HashMap<String, Arc<Cache>>,
     watches: HashMap<String, Arc<Mutex<Watch>>>,
+    tracked: changes::Tracked,
 }
 
 impl Engine {
@@ -80,7 +83,8 @@ impl Engine {
             caches.insert(name.clone(), cache);
             watches.insert(name.clone(), watch);
         }
-        Arc::new(Self { catalog, sources, caches, watches })
+        let tracked = changes::Tracked::new(&catalog, old.map(|old| &old.tracked));
+        Arc::new(Self { catalog, sources, caches, watches, tracked })
     }
 
     /// Call before the process ends.

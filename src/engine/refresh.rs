@@ -4,15 +4,13 @@
 //! - Nothing is removed until the whole source has been read and all of it confirmed.
 //! - A batch is rendered only when a lane is free, so a slow cache slows the read.
 
-use std::collections::HashMap;
-
 use futures_util::TryStreamExt;
 use hashbrown::HashSet;
 use tokio::sync::watch;
 
 use super::Engine;
 use super::batches::{Batch, Batches};
-use super::guard::Want;
+use super::guard::Keys;
 use super::index::Index;
 use super::ledger::Log;
 use super::lookup::revisit;
@@ -22,8 +20,8 @@ use super::writer::{Target, Writer};
 use crate::cache::{Cache, Care, Pace, Survey};
 use crate::config::Catalog;
 use crate::model::{
-    Counts, Error, Expiry, FilterReport, Found, History, Hold, Job, Purged, Renderer, Result,
-    Sample, Time, Ttl, foreign_shape,
+    Counts, Error, Expiry, FilterReport, Found, History, Hold, Job, Lookup, Purged, Renderer,
+    Result, Sample, Time, Ttl, foreign_shape,
 };
 use crate::source::{Narrowing, Reading, Source};
 use crate::state::{Book, State};
@@ -47,7 +45,7 @@ pub(super) struct Refresh<'a> {
     /// Whether unchanged keys get a fresh TTL.
     pub renews: bool,
     /// For a narrowed read, the only keys that count.
-    pub only: Option<&'a HashMap<Vec<u8>, Want>>,
+    pub only: Option<&'a Keys>,
     /// Keys that a purge is having replaced. With no row they go, whatever `prune` and `hold` say.
     pub replaced: Option<&'a Purged>,
     pub effect: Effect<'a>,
@@ -134,9 +132,10 @@ impl<'a> Refresh<'a> {
         prune(self, known).await
     }
 
-    /// The latest rows of `keys`, and maybe others.
-    pub fn read_only(&self, keys: &HashMap<Vec<u8>, Want>) -> Reading {
-        let (query, narrowing) = Narrowing::to_keys(self.job, keys.keys().map(Vec::as_slice));
+    /// The latest rows of `keys`, and maybe others: by the `lookup`, or else by the job's query.
+    pub fn read_only(&self, keys: &Keys, lookup: Option<&Lookup>) -> Reading {
+        let (query, narrowing) =
+            Narrowing::to_keys(self.job, lookup, keys.keys().map(Vec::as_slice));
         self.source.read_narrowed(query, narrowing)
     }
 

@@ -1,23 +1,25 @@
 //! Narrowed reads: purged keys are read again at once, so that deleting a hot key starts no stampede.
 //!
-//! The purge log is their queue, and that of readers' misses. Whichever process holds the job's
-//! lease serves it, a round at a time, and each round takes all that has gathered.
+//! The purge log is their queue, and that of readers' misses and of changed rows. Whichever
+//! process holds the job's lease serves it, a round at a time, and each round takes all that has gathered.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use chrono::Utc;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::Engine;
-use super::guard::{Guard, Lane, Purpose, Round, Want};
+use super::guard::{Guard, Keys, Lane, Purpose, Round, Want};
 use super::refresh::{Effect, Known, Refresh};
 use super::session::Session;
+use super::writer::Writer;
 use crate::cache::{Stroke, Survey};
-use crate::model::{Entries, Job, Result};
+use crate::model::{Entries, Job, Lookup, Reason, Result};
 use crate::state::{Claim, State};
 
 /// The least time between two rounds, so that a storm of purges costs the source few queries.
@@ -25,19 +27,26 @@ const REST: Duration = Duration::from_millis(50);
 /// A lease that was taken for narrowed reads alone is kept this long, for the rest of a burst.
 /// A run that falls due waits for it.
 const STAY: Duration = Duration::from_millis(250);
+/// While rows keep changing it is kept for up to this long, unless it is wanted.
+const LONGEST_STAY: Duration = Duration::from_secs(60);
+/// The keys of one query, and how many queries are under way at once.
+const PIECE: usize = 5000;
+const PIECES: usize = 3;
 /// How often a key that is purged again and again is read, before it is deleted instead.
 const ATTEMPTS: usize = 3;
 /// Every so many leases, one without a run also sees to the ledger, which each round adds to.
 const TIDY_EVERY: i64 = 256;
 
 impl Engine {
-    /// Reads the job's purged keys again. Returns `false` if its lease is not to be had.
+    /// Reads the job's purged, missed and changed keys. Once it `is_wanted`, it keeps the lease no
+    /// longer than it must. Returns `false` if that is not to be had.
     pub async fn reread(
         &self,
         state: &State,
         job: &Job,
         claim: Claim,
         cancel: &CancellationToken,
+        is_wanted: &CancellationToken,
     ) -> Result<bool> {
         let Some((lease, record)) = state.lease(&job.name, claim, None).await? else {
             return Ok(false);
@@ -51,7 +60,16 @@ impl Engine {
             }
             let enough = CancellationToken::new();
             let stay = async {
+                let end = Instant::now() + LONGEST_STAY.min(job.timeout / 2);
                 sleep(STAY).await;
+                while job.tracking.is_some()
+                    && session.is_busy.swap(false, Ordering::Relaxed)
+                    && !session.incomplete.load(Ordering::Relaxed)
+                    && Instant::now() < end
+                    && !is_wanted.is_cancelled()
+                {
+                    is_wanted.run_until_cancelled(sleep(STAY)).await;
+                }
                 enough.cancel();
                 Ok(())
             };
@@ -68,9 +86,9 @@ impl Engine {
 impl Session<'_> {
     /// Serves the purges as they come, and once more after `enough`.
     pub async fn reread_until(&self, guard: &Guard<'_>, enough: &CancellationToken) -> Result<()> {
-        let mut changes = match self.job.lookup {
-            Some(_) => self.state.urgent_changes(),
-            None => self.state.changes(REST),
+        let mut changes = match (&self.job.lookup, &self.job.tracking) {
+            (None, None) => self.state.changes(REST),
+            _ => self.state.urgent_changes(),
         };
         loop {
             let is_last = enough.is_cancelled();
@@ -87,6 +105,7 @@ impl Session<'_> {
         let writer = self.writer(guard, Lane::Narrowed);
         let mut round = guard.begin_round();
         let (reread, had_work) = (round.reread, !round.keys.is_empty());
+        let reason = if round.has_changes { Reason::Change } else { Reason::Refresh };
         for attempt in (1..=ATTEMPTS).take_while(|_| had_work) {
             if !round.unrecorded.is_empty() {
                 // No older batch may land on these after this read's.
@@ -117,7 +136,7 @@ impl Session<'_> {
             if let (Err(error), true) = (&outcome, were_purged) {
                 tracing::warn!(
                     job = self.job.name,
-                    "cannot read purged keys of `{}` again: {error}",
+                    "cannot read keys of `{}` again: {error}",
                     self.job.name
                 );
                 self.incomplete.store(true, Ordering::Relaxed);
@@ -132,11 +151,17 @@ impl Session<'_> {
             round = guard.begin_round();
             round.keys.extend(stale);
         }
+        // Nothing asks for a changed key twice, so a loss of its write has to show.
+        let stamp = if had_work && self.job.tracking.is_some() {
+            Some(self.stamp(guard).await?)
+        } else {
+            None
+        };
         self.reread.fetch_max(reread, Ordering::Relaxed);
         if had_work {
-            self.state
-                .advance(self.lease, self.progress(writer.unannounced.notice(self.job)), Utc::now())
-                .await?;
+            let progress = self.progress(writer.unannounced.notice(self.job, reason), stamp);
+            let is_wanted = self.state.advance(self.lease, progress, Utc::now()).await?;
+            self.is_busy.store(!is_wanted, Ordering::Relaxed);
             writer.unannounced.clear(self.job);
         }
         Ok(())
@@ -147,23 +172,31 @@ impl Session<'_> {
         guard: &Guard<'_>,
         Round { keys, asked, .. }: &mut Round,
     ) -> Result<()> {
-        let (began, writer, counts) =
-            (Instant::now(), self.writer(guard, Lane::Narrowed), watch::Sender::default());
-        if let Some(lookup) = &self.job.lookup {
+        let (began, writer) = (Instant::now(), self.writer(guard, Lane::Narrowed));
+        let mut uncached = Keys::new();
+        if self.job.filter.is_some() {
+            return self.add_items(writer, keys).await;
+        } else if let Some(lookup) = &self.job.lookup {
             writer.drop_served(lookup, keys).await?;
+            for key in asked.iter() {
+                if let Some(want @ Want::Change) = keys.get_mut(key) {
+                    *want = Want::Load;
+                }
+            }
+            uncached = self.take_uncached(writer, lookup, keys).await?;
         }
-        if keys.is_empty() {
-            return Ok(());
+        self.load_keys(writer, &uncached, None).await?;
+        let rowless = self.load_keys(writer, keys, self.job.lookup.as_ref()).await?;
+
+        let were_there =
+            HashSet::<_>::from_iter(rowless.iter().copied().filter(|key| keys[*key] > Want::Serve));
+        if !were_there.is_empty() {
+            self.state.unsample(&self.job.name, |key| were_there.contains(key)).await?;
+            self.remove_deleted(writer, &Vec::from_iter(were_there)).await?;
         }
-        let known = self.refresh(Effect::Write(writer), &counts).load_only(keys).await?;
-        let has_no_row = |key: &[u8]| keys.contains_key(key) && !known.keys.contains(key);
-        if keys.iter().any(|(key, want)| *want > Want::Serve && has_no_row(key)) {
-            self.state.unsample(&self.job.name, has_no_row).await?;
-        }
-        let rowless = keys
-            .iter()
-            .filter(|(key, want)| (**want > Want::Load || asked.contains(*key)) && has_no_row(key));
-        for rowless in Vec::from_iter(rowless.map(|(key, _)| &key[..])).chunks(Entries::MAX_KEYS) {
+        let wanted_gone =
+            rowless.into_iter().filter(|key| keys[*key] > Want::Load || asked.contains(*key));
+        for rowless in Vec::from_iter(wanted_gone).chunks(Entries::MAX_KEYS) {
             let there = writer.cache.exist_or_twin(rowless, self.job.backup_key()).await?;
             let there = rowless.iter().zip(there).filter_map(|(key, there)| {
                 (there[1] || there[0] && keys[*key] > Want::Serve).then_some(*key)
@@ -177,15 +210,58 @@ impl Session<'_> {
         tracing::debug!(job = self.job.name, keys = keys.len(), took = ?began.elapsed(), "read keys again");
         Ok(())
     }
+
+    /// Loads `keys` by the `lookup`, or else by the job's query. Returns those that have no row.
+    async fn load_keys<'k>(
+        &self,
+        writer: Writer<'_>,
+        keys: &'k Keys,
+        lookup: Option<&Lookup>,
+    ) -> Result<Vec<&'k [u8]>> {
+        // Where the query cannot be narrowed, each piece would read all of it.
+        let size = if lookup.is_some() || self.job.is_local() { PIECE } else { usize::MAX };
+        let all = Vec::from_iter(keys);
+        let pieces =
+            Vec::from_iter(all.chunks(size).map(|piece| self.load_piece(writer, piece, lookup)));
+        stream::iter(pieces).buffer_unordered(PIECES).try_concat().await
+    }
+
+    async fn load_piece<'k>(
+        &self,
+        writer: Writer<'_>,
+        piece: &[(&'k Vec<u8>, &Want)],
+        lookup: Option<&Lookup>,
+    ) -> Result<Vec<&'k [u8]>> {
+        let (names, mut known) = (|| piece.iter().map(|(key, _)| &key[..]), Known::nothing());
+        if let Some(ledger) = self.mirror().await? {
+            known.keys.insert_all(names().filter(|key| ledger.contains(key)));
+        }
+        let keys = Keys::from_iter(piece.iter().map(|(key, want)| (key.to_vec(), **want)));
+        let (counts, are_changes) =
+            (watch::Sender::default(), keys.values().all(|want| *want == Want::Change));
+        let refresh = Refresh {
+            // Nobody has asked for a changed key, so it gets the care of a first run.
+            force: !are_changes,
+            renews: !are_changes,
+            pace: self.pace.clone(),
+            ..self.refresh(Effect::Write(writer), &counts)
+        };
+        let known = refresh.load_only(&keys, lookup, known).await?;
+        Ok(names().filter(|key| !known.keys.has_seen(key)).collect())
+    }
 }
 
 impl<'a> Refresh<'a> {
-    /// Loads just `keys`, from the latest rows. Returns those that have any.
-    pub async fn load_only(self, keys: &'a HashMap<Vec<u8>, Want>) -> Result<Known> {
-        let (refresh, mut known) =
-            (Refresh { only: Some(keys), force: true, ..self }, Known::nothing());
-        refresh
-            .load(&mut refresh.read_only(keys), &mut known, &Survey::UNKNOWN)
+    /// Loads just `keys`, from the latest rows. What it returns has seen those that have any.
+    pub async fn load_only(
+        self,
+        keys: &'a Keys,
+        lookup: Option<&Lookup>,
+        mut known: Known,
+    ) -> Result<Known> {
+        let mut reading = self.read_only(keys, lookup);
+        Refresh { only: Some(keys), ..self }
+            .load(&mut reading, &mut known, &Survey::UNKNOWN)
             .await
             .map(|()| known)
     }

@@ -86,7 +86,10 @@ impl Session<'_> {
         let (guard, backlog) = self.open(purpose).await?;
         let source = self.engine.source(self.job);
         // A filter from a replica that lags would deny the newest rows.
-        let may_lag = !backlog.any && !self.record.history.incomplete && self.job.filter.is_none();
+        let may_lag = !backlog.any
+            && !self.record.history.incomplete
+            && self.job.filter.is_none()
+            && !self.needs_primary(started).await?;
         if source.may_lag() && may_lag {
             guard.distrust_replica().await?;
         }
@@ -121,7 +124,27 @@ impl Session<'_> {
         if backlog.replaced.is_none() || !left_stale {
             self.reloaded.store(backlog.reloaded, Ordering::Relaxed);
         }
+        if request.trigger != Trigger::Manual {
+            // Now, or the next change would have to wait for it.
+            self.mirror().await?;
+        }
         Ok((refreshed, stamp))
+    }
+
+    /// Whether a job with `follow` or `cursor` is to find more than a few keys different. Call it
+    /// after the purge log was read, as the run counts for every change up to there.
+    async fn needs_primary(&self, now: Time) -> Result<bool> {
+        if self.job.tracking.is_none() {
+            return Ok(false);
+        }
+        let record = self.state.record(&self.job.name).await?;
+        let is_kept_up = record
+            .history
+            .settled
+            .as_ref()
+            .is_some_and(|last| last.fingerprint == self.job.fingerprint())
+            && record.history.filled.is_some_and(|filled| filled.lives_at(now));
+        Ok(!is_kept_up || record.is_outdated() || record.loss(now).is_some())
     }
 
     /// A refresh of the whole job that begins now.

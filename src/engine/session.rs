@@ -7,17 +7,19 @@ use std::time::Duration;
 use chrono::Utc;
 use futures_util::TryStreamExt;
 use humantime::format_duration;
+use tokio::sync::MappedMutexGuard;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Engine;
 use super::guard::{Backlog, Guard, Lane, Purpose};
+use super::index::Index;
 use super::ledger::{Ledger, Log};
 use super::writer::{Unannounced, Writer};
-use crate::cache::Stamped;
+use crate::cache::{Pace, Stamped};
 use crate::model::{
-    Changed, Error, History, Job, Notice, Reason, Report, Result, Scope, Status, Words,
+    Changed, Error, History, Job, Notice, Reason, Report, Result, Scope, Status, Trigger, Words,
 };
 use crate::state::{Book, JobRecord, Lease, Progress, Release, Stamp, State};
 
@@ -42,6 +44,10 @@ pub(super) struct Session<'a> {
     pub reloaded: AtomicI64,
     /// Purged keys were left unread.
     pub incomplete: AtomicBool,
+    /// A narrowed read has had work since this was last cleared, and nobody is waiting for the lease.
+    pub is_busy: AtomicBool,
+    /// That of the narrowed reads.
+    pub pace: Pace,
     owes_event: AtomicBool,
     /// Whether all that the job has in the cache is where its present settings say.
     has_moved_in: AtomicBool,
@@ -73,6 +79,8 @@ impl<'a> Session<'a> {
             reread: record.reread.into(),
             reloaded: record.reloaded.into(),
             incomplete: false.into(),
+            is_busy: false.into(),
+            pace: Pace::default(),
             has_moved_in: false.into(),
             owes_event: record.owes_event.into(),
             record,
@@ -96,7 +104,7 @@ impl<'a> Session<'a> {
                 job: Some(self.job.name.clone()),
                 scope: Scope::Prefix(changed.prefix().to_owned()),
             };
-            self.state.advance(self.lease, self.progress(Some(notice)), Utc::now()).await?;
+            self.state.advance(self.lease, self.progress(Some(notice), None), Utc::now()).await?;
             self.owes_event.store(false, Ordering::Relaxed);
         }
         self.drop_old_backups().await?;
@@ -165,12 +173,20 @@ impl<'a> Session<'a> {
         }
     }
 
-    pub fn progress(&self, notice: Option<Notice>) -> Progress {
+    /// The keys in the ledger now, if the job has `follow` or `cursor`.
+    pub async fn mirror(&self) -> Result<Option<MappedMutexGuard<'a, Index>>> {
+        let Some(mirror) = self.engine.tracked.mirrors.get(&self.job.name) else { return Ok(None) };
+        self.keys.reflect(mirror).await.map(Some)
+    }
+
+    pub fn progress(&self, notice: Option<Notice>, stamp: Option<Stamp>) -> Progress {
         let [reread, reloaded] =
             [&self.reread, &self.reloaded].map(|mark| mark.load(Ordering::Relaxed));
         // A run that reads a replica has to know what was loaded from the primary.
-        let forgets_loads = self.job.lookup.is_some() && !self.engine.source(self.job).may_lag();
-        Progress { notice, reread, reloaded, forgets_loads }
+        let forgets_loads = self.job.tracking.is_some()
+            || self.job.lookup.is_some() && !self.engine.source(self.job).may_lag();
+        let stamp = stamp.map(|stamp| (stamp, self.job.cache_address.clone()));
+        Progress { notice, reread, reloaded, forgets_loads, stamp }
     }
 
     /// Announces what the full read changed, and releases the lease. Work without a `stamp` was cut
@@ -182,7 +198,13 @@ impl<'a> Session<'a> {
         sample: Option<&Words>,
         stamp: Option<Stamp>,
     ) -> Result<()> {
-        let [full, narrowed] = self.unannounced.each_ref().map(|keys| keys.notice(self.job));
+        let reason = match report.as_ref().map(|report| report.trigger) {
+            _ if self.job.filter.is_some() => Reason::Bloom,
+            Some(Trigger::Change) => Reason::Change,
+            _ => Reason::Refresh,
+        };
+        let [full, narrowed] =
+            self.unannounced.each_ref().map(|keys| keys.notice(self.job, reason));
         let owes_event = self.owes_event.load(Ordering::Relaxed)
             || narrowed.is_some()
             || stamp.is_none() && full.is_some();
@@ -192,12 +214,11 @@ impl<'a> Session<'a> {
             .filter(|_| !self.has_moved_in.load(Ordering::Relaxed))
             .or(Some(self.job.place()));
         let release = Release {
-            progress: self.progress(full),
+            progress: self.progress(full, stamp),
             history: &history,
             owes_event,
             report,
             sample,
-            stamp,
         };
         self.state.release(self.lease, release, Utc::now()).await
     }

@@ -5,6 +5,7 @@ use futures_util::future::join_all;
 use super::Engine;
 use crate::config::{Level, Problem};
 use crate::model::{Error, Expiry, Job, Renderer, Retry, same_columns};
+use crate::source::changes::{Finding, Gravity};
 use crate::state::State;
 
 #[derive(Default)]
@@ -23,7 +24,11 @@ impl Engine {
                 return vec![(Retry::Passing, self.problem(&format!("sources.{name}"), error))];
             }
             let jobs = self.catalog.jobs.iter().filter(|job| job.source == *name);
-            join_all(jobs.map(|job| self.verify_job(job))).await.concat()
+            [
+                join_all(jobs.map(|job| self.verify_job(job))).await.concat(),
+                self.verify_log(name).await,
+            ]
+            .concat()
         });
         let caches = self.caches.iter().map(|(name, cache)| async move {
             let probing = async {
@@ -57,6 +62,7 @@ impl Engine {
         let mut verdict = Verdict::default();
         for (retry, problem) in all {
             match retry {
+                _ if problem.level == Level::Warning => verdict.warnings.push(problem),
                 Retry::Passing => verdict.unreachable.push(problem),
                 Retry::Permanent => verdict.mistakes.push(problem),
             }
@@ -83,6 +89,30 @@ impl Engine {
         Some(Problem { level: Level::Warning, ..self.problem(&format!("caches.{cache}"), error) })
     }
 
+    /// What keeps the jobs that follow the log of `source` from doing so.
+    async fn verify_log(&self, source: &str) -> Vec<(Retry, Problem)> {
+        let Some((_, jobs)) = self.followers().find(|(name, _)| *name == source) else {
+            return Vec::new();
+        };
+        let findings = self.sources[source].examine(&self.catalog.namespace, &jobs).await;
+        let problem = |Finding { job, gravity, error }| {
+            let (path, subject) = match job {
+                Some(place) => (
+                    format!("jobs.{}.follow", jobs[place].name),
+                    format!("job `{}`", jobs[place].name),
+                ),
+                None => (format!("sources.{source}"), format!("source `{source}`")),
+            };
+            let level = if gravity == Gravity::Advice { Level::Warning } else { Level::Error };
+            (error.retry, Problem { level, ..self.problem(&path, error.within(subject)) })
+        };
+        findings
+            .unwrap_or_else(|error| vec![Finding::of_server(error)])
+            .into_iter()
+            .map(problem)
+            .collect()
+    }
+
     async fn verify_job(&self, job: &Job) -> Vec<(Retry, Problem)> {
         let problem = |setting: &str, error: Error| {
             let path = format!("jobs.{}.{setting}", job.name);
@@ -99,6 +129,11 @@ impl Engine {
             let looked_up = self.source(job).describe(lookup.query.blank()).await;
             let outcome = looked_up.and_then(|looked_up| same_columns(&columns, &looked_up));
             problems.extend(outcome.err().map(|error| problem("lookup", error)));
+        }
+        if let Some(cursor) = job.cursor() {
+            let checking =
+                async { self.source(job).polling(&job.query, cursor).await?.check().await };
+            problems.extend(checking.await.err().map(|error| problem("cursor", error)));
         }
         if let Some(filter) = job.filter {
             let outcome = self.caches[&job.cache].loading(job.key.prefix(), filter.format).await;

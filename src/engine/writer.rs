@@ -130,10 +130,10 @@ impl Unannounced {
         keys.for_each(|key| changed.note(key));
     }
 
-    pub fn notice(&self, job: &Job) -> Option<Notice> {
+    pub fn notice(&self, job: &Job, reason: Reason) -> Option<Notice> {
         let changed = self.lock();
         (!changed.is_empty()).then(|| Notice {
-            reason: if job.filter.is_some() { Reason::Bloom } else { Reason::Refresh },
+            reason,
             job: Some(job.name.clone()),
             scope: changed.scope(),
         })

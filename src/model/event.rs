@@ -36,6 +36,8 @@ impl Notice {
 pub enum Reason {
     Purge,
     Refresh,
+    /// Rows changed.
+    Change,
     /// A filter was rebuilt.
     Bloom,
 }

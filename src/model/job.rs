@@ -5,7 +5,8 @@ use std::time::Duration;
 use chrono_tz::Tz;
 
 use super::{
-    Backup, Expiry, Filter, HoldFor, Lookup, Peak, Place, Query, Schedule, Template, Time, Twin,
+    Backup, Cursor, Expiry, Filter, Followed, HoldFor, Lookup, Method, Peak, Place, Query,
+    Schedule, Template, Time, Tracking, Twin,
 };
 
 #[derive(Clone, Debug)]
@@ -29,6 +30,7 @@ pub struct Job {
     pub filter: Option<Filter>,
     pub lookup: Option<Lookup>,
     pub backup: Option<Backup>,
+    pub tracking: Option<Box<Tracking>>,
     pub expiry: Expiry,
     pub schedule: Schedule,
     pub peaks: Vec<Peak>,
@@ -56,6 +58,26 @@ impl Job {
 
     pub fn backup_key(&self) -> Option<&Twin> {
         self.backup.as_ref().map(|backup| &backup.key)
+    }
+
+    /// The tables in its `follow`.
+    pub fn followed(&self) -> &[Followed] {
+        match self.tracking.as_deref() {
+            Some(Tracking { method: Method::Follow(tables), .. }) => tables,
+            _ => &[],
+        }
+    }
+
+    pub fn cursor(&self) -> Option<&Cursor> {
+        match self.tracking.as_deref() {
+            Some(Tracking { method: Method::Cursor(cursor), .. }) => Some(cursor),
+            _ => None,
+        }
+    }
+
+    /// Whether a changed row of its query changes one key, which the query can be narrowed to.
+    pub fn is_local(&self) -> bool {
+        self.tracking.as_ref().is_some_and(|tracking| tracking.is_local)
     }
 
     /// What goes when one of its keys is purged.
@@ -200,6 +222,7 @@ impl Job {
             filter: None,
             lookup: None,
             backup: None,
+            tracking: None,
             expiry,
             schedule,
             peaks: Vec::new(),

@@ -11,6 +11,7 @@ mod hold;
 mod job;
 pub mod json;
 mod key_query;
+mod lineage;
 mod lookup;
 mod peak;
 mod purge;
@@ -22,6 +23,8 @@ mod sample;
 mod schedule;
 mod shape;
 mod template;
+mod tracking;
+mod window;
 pub mod words;
 
 pub use cron::Cron;
@@ -34,9 +37,10 @@ pub use history::{Filled, History, LastRun, Loss, Place, Settled};
 pub use hold::{Hold, HoldFor, Removal, Verdict};
 pub use job::{Job, KeyType, RedisType};
 pub use key_query::KeyQuery;
+pub use lineage::Lineage;
 pub use lookup::{Backup, Lookup, Twin, body, same_columns};
 pub use peak::{Begins, Occasion, Peak};
-pub use purge::{Actor, Mode, Purge, Purged, Reach, Role, Selector, tagging};
+pub use purge::{Actor, Errand, Mode, Purge, Purged, Reach, Role, Selector, tagging};
 pub use query::{Dialect, Query};
 pub use render::{Mismatch, Renderer, columns_named};
 pub use report::{Counts, Report, Status, Trigger};
@@ -45,6 +49,8 @@ pub use sample::Sample;
 pub use schedule::{Beat, Pause, Schedule};
 pub use shape::foreign_shape;
 pub use template::Template;
+pub use tracking::{Cursor, Followed, Method, Route, TableName, Touched, Tracking};
+pub use window::{Bound, Mark, Window};
 pub use words::Words;
 
 /// A wall-clock instant.

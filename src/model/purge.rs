@@ -117,10 +117,20 @@ pub struct Purge {
     /// What it took from each job, by the ledgers. A purge by keys needs no such list.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub taken: BTreeMap<String, Reach>,
-    /// With this job's name it is no purge, and asks the job to load the keys for readers. The log
-    /// orders that with the job's other reads just as it does a purge.
+    /// With this it is no purge, and asks the job of that name to read the keys. The log orders
+    /// that with the job's other reads just as it does a purge.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub load_by: Option<String>,
+    pub errand: Option<(String, Errand)>,
+}
+
+/// Why keys that were not purged are to be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Errand {
+    /// Readers have missed them.
+    Load,
+    /// Their rows have changed. For a filter, they are items to add.
+    Change,
 }
 
 /// How much of a job a purge takes, and so how much is to be read again.
@@ -134,20 +144,22 @@ pub enum Reach {
 
 impl Purge {
     pub fn new(selector: Selector, mode: Mode, actor: Actor, template: Option<Template>) -> Self {
-        Self { selector, mode, actor, template, taken: BTreeMap::new(), load_by: None }
+        Self { selector, mode, actor, template, taken: BTreeMap::new(), errand: None }
     }
 
-    pub fn load(job: &str, keys: Vec<String>, at: Time) -> Self {
+    pub fn errand(errand: Errand, job: &str, keys: Vec<String>, at: Time) -> Self {
         let actor = Actor { at, role: Role::Reader, address: None };
         Self {
-            load_by: Some(job.to_owned()),
+            errand: Some((job.to_owned(), errand)),
             ..Self::new(Selector::Keys(keys), Mode::Refresh, actor, None)
         }
     }
 
     pub fn reach(&self, job: &Job) -> Option<Reach> {
+        if let Some((name, _)) = &self.errand {
+            return (*name == job.name).then(|| Reach::Keys(self.selector.words().to_vec()));
+        }
         let reach = match &self.selector {
-            _ if self.load_by.as_ref().is_some_and(|name| *name != job.name) => None,
             Selector::Keys(keys) => {
                 let own = keys.iter().filter(|key| job.key.could_make(key.as_bytes()));
                 Some(Vec::from_iter(own.cloned())).filter(|own| !own.is_empty()).map(Reach::Keys)
@@ -171,6 +183,9 @@ pub struct Purged {
 }
 
 impl Purged {
+    pub fn everything() -> Self {
+        Self { all: true, ..Self::default() }
+    }
     pub fn add(&mut self, purge: &Purge, job: &Job) {
         let reach = purge.reach(job);
         match &purge.selector {

@@ -4,13 +4,13 @@
 //! the query is accepted and nothing is known about it.
 
 use sqlparser::ast::{
-    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, SelectItem, SetExpr, Statement,
+    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Select, SelectItem, SetExpr, Statement,
 };
 use sqlparser::dialect::{self, MySqlDialect, PostgreSqlDialect, SQLiteDialect};
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Location, Token, Tokenizer};
 
-use super::{Error, Result};
+use super::{Error, KeyType, Result};
 
 /// Functions whose result MariaDB and SQLite call text although it is JSON.
 const JSON_FUNCTIONS: [&str; 9] = [
@@ -113,8 +113,11 @@ impl Query {
         self.form != Form::NoQuery
     }
 
-    pub fn may_be_ordered(&self) -> bool {
-        self.form != Form::Unordered
+    /// Whether it still gives a key of this type the same value there. MySQL and MariaDB drop the
+    /// `ORDER BY` of a derived table.
+    pub fn can_narrow(&self, dialect: Dialect, key_type: KeyType) -> bool {
+        self.can_nest()
+            && !(dialect == Dialect::Mysql && key_type.is_ordered() && self.form != Form::Unordered)
     }
 
     /// Whether `column` is the result of a function that makes JSON.
@@ -142,15 +145,19 @@ pub(super) fn offset(text: &str, Location { line, column }: Location) -> usize {
 }
 
 fn select_list(body: &SetExpr) -> &[SelectItem] {
+    first_select(body).map_or(&[], |select| &select.projection)
+}
+
+pub(super) fn first_select(body: &SetExpr) -> Option<&Select> {
     match body {
-        SetExpr::Select(select) => &select.projection,
-        SetExpr::Query(query) => select_list(&query.body),
-        SetExpr::SetOperation { left, .. } => select_list(left),
-        _ => &[],
+        SetExpr::Select(select) => Some(select),
+        SetExpr::Query(query) => first_select(&query.body),
+        SetExpr::SetOperation { left, .. } => first_select(left),
+        _ => None,
     }
 }
 
-fn column_name(item: &SelectItem) -> Option<String> {
+pub(super) fn column_name(item: &SelectItem) -> Option<String> {
     let name = match item {
         SelectItem::ExprWithAlias { alias, .. } => alias,
         SelectItem::UnnamedExpr(Expr::Identifier(name)) => name,

@@ -98,6 +98,12 @@ impl Renderer {
         Ok(added)
     }
 
+    /// Appends the key of `row` to `out`. Returns `false` if it has a NULL.
+    #[inline]
+    pub fn render_key(&self, row: Row<'_>, out: &mut Vec<u8>) -> bool {
+        self.key.write(row, out)
+    }
+
     /// Appends a filter's item for `row` to `out`, framed, and returns it; unless it has a NULL.
     #[inline]
     pub fn render_item<'a>(&self, row: Row<'_>, out: &'a mut Vec<u8>) -> Option<&'a [u8]> {

@@ -125,6 +125,8 @@ pub enum Trigger {
     Hold,
     /// A purge took more of the job than is worth reading key by key.
     Purge,
+    /// Rows changed, in a way that no narrowed read can follow.
+    Change,
     /// `preheat warm`, or a request to the daemon.
     Manual,
     /// `preheat plan`.

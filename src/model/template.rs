@@ -85,6 +85,17 @@ impl Template {
         longer
     }
 
+    /// The same over other columns, if `rename` has a name for each.
+    pub fn renamed(&self, rename: impl Fn(&str) -> Option<String>) -> Option<Self> {
+        let columns = self.columns.iter().map(|name| rename(name)).collect::<Option<_>>()?;
+        Some(Self { literals: self.literals.clone(), columns })
+    }
+
+    /// That of one column and nothing else.
+    pub fn bare(column: &str) -> Self {
+        Self { literals: vec![String::new(); 2], columns: vec![column.to_owned()] }
+    }
+
     fn suffix(&self) -> &str {
         self.literals[1..].last().map_or("", String::as_str)
     }

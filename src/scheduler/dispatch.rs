@@ -7,10 +7,9 @@ use std::time::Duration;
 use chrono::Utc;
 use tokio::sync::watch;
 use tokio::task::{Id, JoinError};
-use tokio_util::sync::CancellationToken;
 
 use super::slot::{Active, Extended, Slot};
-use super::{Due, Lanes, REST, SHORT_REST, Scheduler};
+use super::{Due, Lanes, REST, SHORT_REST, Scheduler, Shutdown};
 use crate::engine::{Request, Standing};
 use crate::model::{Error, Report, Result, Time, Trigger};
 use crate::state::Claim;
@@ -29,13 +28,20 @@ pub(super) enum Outcome {
 
 impl Scheduler {
     /// Starts what is due and has room. Returns when to look again, if nothing happens before.
-    pub(super) fn start_what_is_due(&mut self, cancel: &CancellationToken) -> Time {
+    pub(super) fn start_what_is_due(&mut self, shutdown: &Shutdown) -> Time {
         let (now, engine) = (Utc::now(), self.engine.clone());
         let (mut due, mut next_look) = (Vec::new(), now + LONGEST_WAIT);
         for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
             let next = slot.next_run(now);
+            if next.is_some_and(|next| next.at <= now) || slot.outlook.is_paused(&slot.record, now)
+            {
+                slot.rereading().inspect(|session| session.is_wanted.cancel());
+            }
             due.extend(
-                next.filter(|next| next.at <= now && slot.is_free()).map(|next| (next, slot)),
+                next.filter(|next| {
+                    next.at <= now && slot.is_free() && !engine.is_opening(&slot.job)
+                })
+                .map(|next| (next, slot)),
             );
             // What has its time and cannot start yet is looked at again soon.
             for at in next.map(|next| next.at).into_iter().chain(slot.other_work(now)) {
@@ -83,12 +89,12 @@ impl Scheduler {
                 starts.push((job.name.clone(), Some(due.trigger)));
             }
         }
-        starts.into_iter().for_each(|(name, trigger)| self.start(&name, trigger, cancel));
+        starts.into_iter().for_each(|(name, trigger)| self.start(&name, trigger, shutdown));
 
         // Narrowed reads are short and urgent, so the limit on runs does not hold them up.
         let rereads = self.slots.values().filter(|slot| slot.wants_reread(now));
         for name in Vec::from_iter(rereads.map(|slot| slot.job.name.clone())) {
-            self.start(&name, None, cancel);
+            self.start(&name, None, shutdown);
         }
         self.start_extensions(now);
         next_look
@@ -103,11 +109,12 @@ impl Scheduler {
     }
 
     /// Starts a session: a run for a `trigger`, and otherwise narrowed reads alone.
-    fn start(&mut self, name: &str, trigger: Option<Trigger>, cancel: &CancellationToken) {
+    fn start(&mut self, name: &str, trigger: Option<Trigger>, shutdown: &Shutdown) {
         let Some(slot) = self.slots.get_mut(name) else { return };
         let askers = if trigger.is_some() { std::mem::take(&mut slot.askers) } else { Vec::new() };
         let claim = if askers.is_empty() { Claim::After(slot.record.epoch) } else { Claim::Urgent };
-        let (cancel, force) = (cancel.child_token(), askers.iter().any(|asker| asker.force));
+        let (cancel, is_wanted) = (shutdown.cancel.child_token(), shutdown.drain.child_token());
+        let force = askers.iter().any(|asker| asker.force);
         let request = trigger.map(|trigger| Request {
             trigger,
             claim,
@@ -120,6 +127,7 @@ impl Scheduler {
             began: Utc::now(),
             counts: request.as_ref().map(|request| request.counts.subscribe()),
             cancel: cancel.clone(),
+            is_wanted: is_wanted.clone(),
             askers,
             purges: slot.purges.take(trigger.is_some()),
         });
@@ -131,9 +139,10 @@ impl Scheduler {
                     .run(&state, &job, &request)
                     .await?
                     .map(|report| Outcome::Ran(report.into())),
-                None => {
-                    engine.reread(&state, &job, claim, &cancel).await?.then_some(Outcome::Reread)
-                }
+                None => engine
+                    .reread(&state, &job, claim, &cancel, &is_wanted)
+                    .await?
+                    .then_some(Outcome::Reread),
             }
             .unwrap_or(Outcome::Taken))
         });

@@ -55,7 +55,14 @@ fn unless_paused(job: &Job, record: &JobRecord, outlook: &Outlook, now: Time) ->
         if history.overflowed { at.max(history.next_refill(Loss::Evicted, now)) } else { at }
     });
     // While the job is failing, its backoff decides.
-    let purge = due(now, Trigger::Purge).filter(|_| history.incomplete && retry.is_none());
+    let is_tracked = job.tracking.is_some();
+    let purge =
+        due(now, Trigger::Purge).filter(|_| history.incomplete && !is_tracked && retry.is_none());
+    // A run that fails for a lasting reason is tried again only after more has changed.
+    let is_outdated =
+        record.is_outdated() && (finished || last.started.timestamp_micros() < record.outdated);
+    let change = due(last.ended + rest_after(last), Trigger::Change)
+        .filter(|_| (is_outdated || history.incomplete && is_tracked) && retry.is_none());
     let mending = match record.loss(now) {
         Some(loss) => {
             // A run that the loss itself cut off is no attempt to mend it.
@@ -70,7 +77,17 @@ fn unless_paused(job: &Job, record: &JobRecord, outlook: &Outlook, now: Time) ->
     let hold = history.hold.as_ref().and_then(|hold| hold.ends(job.hold));
     let hold = hold.filter(|end| last.started < *end).and_then(|end| due(end, Trigger::Hold));
     // One run does for all that are due together, and is named after the first here.
-    [mending, peak, scheduled, hold, purge].into_iter().flatten().min_by_key(|due| due.at.max(now))
+    [mending, peak, scheduled, hold, purge, change]
+        .into_iter()
+        .flatten()
+        .min_by_key(|due| due.at.max(now))
+}
+
+/// How long changes gather after a run, so that runs for them take a third of the time at most.
+fn rest_after(last: LastRun) -> Duration {
+    let least =
+        if last.status.is_complete() { Duration::from_secs(1) } else { Duration::from_secs(10) };
+    (2 * (last.ended - last.started).to_std().unwrap_or_default()).max(least)
 }
 
 fn scheduled(job: &Job, last: LastRun) -> Option<Time> {

@@ -38,7 +38,7 @@ fn pretend(job: &Job, record: &mut JobRecord, Due { at, trigger }: Due, lead: Du
     let (epoch, fingerprint) = (record.epoch, job.fingerprint());
     let run = LastRun { epoch, trigger, started: at, ended: at, status: Status::Ok, fingerprint };
     record.history.note(job, run, lead, false);
-    record.history.hold = None;
+    (record.history.hold, record.reloaded) = (None, record.outdated);
 }
 
 #[cfg(test)]

@@ -132,7 +132,7 @@ impl Scheduler {
             }
             // With a thousand jobs, looking at each whenever the loop wakes would be most of its work.
             if !draining && self.next_look.is_none_or(|next| next <= Utc::now()) {
-                self.next_look = Some(self.start_what_is_due(&shutdown.cancel));
+                self.next_look = Some(self.start_what_is_due(shutdown));
                 self.census = self.count();
             }
             let next_look = self.next_look.filter(|_| !draining);
@@ -180,7 +180,10 @@ impl Scheduler {
             (HashMap::<_, _>::from_iter(self.state.records().await?), Utc::now());
         let pauses = self.state.source_pauses().await?;
         engine.set_pauses(&pauses);
-        self.slots.values_mut().for_each(|slot| slot.position = None);
+        for slot in self.slots.values_mut() {
+            slot.position = None;
+            slot.rereading().inspect(|session| session.is_wanted.cancel());
+        }
         for (position, job) in engine.catalog().jobs.iter().enumerate() {
             let new = || Slot::new(job.clone(), Outlook::starting(now, Duration::ZERO));
             let slot = self.slots.entry(job.name.clone()).or_insert_with(new);

@@ -24,6 +24,8 @@ pub(super) struct Active {
     /// `None` for narrowed reads alone.
     pub counts: Option<watch::Receiver<Counts>>,
     pub cancel: CancellationToken,
+    /// Tells narrowed reads that keep coming to make way.
+    pub is_wanted: CancellationToken,
     pub askers: Vec<Asker>,
     /// What it took on, to be given back if it fails.
     pub purges: Purges,
@@ -100,6 +102,10 @@ impl Slot {
 
     /// Call when the job, its record or its outlook has changed, or the clock was set back.
     pub fn replan(&mut self, now: Time) {
+        if self.rereading().is_some() && self.record.tenure == Tenure::Held {
+            // That lease is this daemon's, and is given up when a run falls due.
+            self.record.tenure = Tenure::Free;
+        }
         self.scheduled = next_due(&self.job, &self.record, &self.outlook, now);
     }
 
@@ -124,6 +130,11 @@ impl Slot {
     /// The run that this daemon has under way.
     pub fn run(&self) -> Option<&Active> {
         self.active.as_ref().filter(|active| active.counts.is_some())
+    }
+
+    /// This daemon's session for narrowed reads alone.
+    pub fn rereading(&self) -> Option<&Active> {
+        self.active.as_ref().filter(|active| active.counts.is_none())
     }
 
     /// Whether a job that comes `after` this one, and has been due `since` then, has to wait. One

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use hashbrown::HashSet;
 use parking_lot::Mutex;
 
-use super::narrow::{Class, escaped, is_decimal, is_uuid};
+use super::narrow::{Class, is_decimal, is_uuid, text_literal};
 use crate::model::{Dialect, KeyQuery, Row, Template, columns_named};
 
 /// The keys of one statement, so that it stays short.
@@ -165,8 +165,8 @@ fn literal(dialect: Dialect, class: Class, part: &[u8]) -> Option<String> {
             text.filter(|text| is_decimal(text) && text.len() < 200).map(str::to_owned)
         }
         (Class::Uuid, _) => text.filter(|text| is_uuid(text)).map(|text| format!("'{text}'")),
-        (_, Dialect::Postgres) => text.filter(|text| !text.contains('\0')).map(escaped),
-        (_, Dialect::Mysql) => text.map(|_| format!("_utf8mb4 x'{hex}'")),
+        (_, Dialect::Postgres) if part.contains(&0) => None,
+        (_, Dialect::Postgres | Dialect::Mysql) => text.map(|text| text_literal(dialect, text)),
         (_, Dialect::Sqlite) => {
             Some(integer().map_or_else(|| format!("cast(x'{hex}' as text)"), str::to_owned))
         }

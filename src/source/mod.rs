@@ -7,6 +7,8 @@
 //! stalls no other.
 
 mod breaker;
+pub mod changes;
+mod cursor;
 mod lookup;
 mod mysql;
 mod narrow;
@@ -30,6 +32,7 @@ use tokio::task::JoinHandle;
 use crate::config::{Database, SourceConfig};
 use crate::model::{Error, Pause, Query, Result, Rows};
 pub use breaker::Breaker;
+pub use cursor::Polling;
 pub use narrow::Narrowing;
 use server::Pool;
 use sink::{Extent, Sink};

@@ -4,7 +4,8 @@ use futures_util::TryStreamExt;
 use secrecy::ExposeSecret;
 use sqlx::error::DatabaseError;
 use sqlx::mysql::{
-    MySql, MySqlColumn, MySqlConnectOptions, MySqlConnection, MySqlDatabaseError, MySqlSslMode,
+    MySql, MySqlColumn, MySqlConnectOptions, MySqlConnection, MySqlDatabaseError, MySqlRow,
+    MySqlSslMode,
 };
 use sqlx::{
     AssertSqlSafe, Column, ConnectOptions, Connection, Executor, Row, SqlSafeStr, Statement, Type,
@@ -30,27 +31,7 @@ impl server::Session for Session {
     type Id = (u64, String);
 
     async fn connect(server: &Server) -> sqlx::Result<Self> {
-        // sqlx would change the SQL mode, and with it what the user's query means.
-        let mut options = MySqlConnectOptions::from_url(server.address.expose())?
-            .pipes_as_concat(false)
-            .no_engine_substitution(false)
-            .charset("utf8mb4")
-            // A cached statement would keep its columns when its table changes.
-            .statement_cache_capacity(0)
-            .timezone(String::from("+00:00"));
-        if let Some(username) = &server.login.username {
-            options = options.username(username);
-        }
-        if let Some(password) = &server.login.password {
-            options = options.password(password.expose_secret());
-        }
-        if let Some(ca_file) = &server.login.ca_file {
-            options = options.ssl_ca(ca_file);
-            if matches!(options.get_ssl_mode(), MySqlSslMode::Preferred | MySqlSslMode::Required) {
-                options = options.ssl_mode(MySqlSslMode::VerifyIdentity);
-            }
-        }
-        options.disable_statement_logging().connect().await.map(Self)
+        options(server)?.disable_statement_logging().connect().await.map(Self)
     }
 
     async fn begin(&mut self) -> sqlx::Result<Self::Id> {
@@ -133,7 +114,40 @@ impl server::Session for Session {
     }
 }
 
+pub(super) fn options(server: &Server) -> sqlx::Result<MySqlConnectOptions> {
+    // sqlx would change the SQL mode, and with it what the user's query means.
+    let mut options = MySqlConnectOptions::from_url(server.address.expose())?
+        .pipes_as_concat(false)
+        .no_engine_substitution(false)
+        .charset("utf8mb4")
+        // A cached statement would keep its columns when its table changes.
+        .statement_cache_capacity(0)
+        .timezone(String::from("+00:00"));
+    if let Some(username) = &server.login.username {
+        options = options.username(username);
+    }
+    if let Some(password) = &server.login.password {
+        options = options.password(password.expose_secret());
+    }
+    if let Some(ca_file) = &server.login.ca_file {
+        options = options.ssl_ca(ca_file);
+        if matches!(options.get_ssl_mode(), MySqlSslMode::Preferred | MySqlSslMode::Required) {
+            options = options.ssl_mode(MySqlSslMode::VerifyIdentity);
+        }
+    }
+    Ok(options)
+}
+
 impl Session {
+    /// The rows of `sql` as text, in which NULL is empty.
+    pub async fn ask(&mut self, sql: String) -> sqlx::Result<Vec<Vec<String>>> {
+        let rows = raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.0).await?;
+        let cell = |row: &MySqlRow, column| {
+            row.try_get_unchecked::<Option<String>, _>(column).map(Option::unwrap_or_default)
+        };
+        rows.iter().map(|row| (0..row.len()).map(|column| cell(row, column)).collect()).collect()
+    }
+
     async fn who(&mut self) -> sqlx::Result<(u64, String)> {
         let row = raw_sql(WHO).fetch_one(&mut self.0).await?;
         Ok((row.try_get_unchecked(0)?, row.try_get_unchecked(1)?))
@@ -223,7 +237,7 @@ fn class(column: &MySqlColumn) -> Class {
     }
 }
 
-fn number(error: &dyn DatabaseError) -> u16 {
+pub(super) fn number(error: &dyn DatabaseError) -> u16 {
     error.try_downcast_ref().map_or(0, MySqlDatabaseError::number)
 }
 

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
 use super::lookup::{Statement, Wanted};
-use crate::model::{Dialect, Job, Lookup, Query, columns_named};
+use crate::model::{Dialect, Job, KeyType, Lookup, Query, columns_named};
 
 /// With more values than this, reading all is about as cheap.
 const MOST_VALUES: usize = 20_000;
@@ -24,12 +24,13 @@ pub enum Narrowing {
 }
 
 impl Narrowing {
-    /// With the query whose columns the rows have.
+    /// By the `lookup`, or else by the job's query. Returns that whose columns the rows have.
     pub fn to_keys<'a, 'j>(
         job: &'j Job,
+        lookup: Option<&'j Lookup>,
         keys: impl Iterator<Item = &'a [u8]>,
     ) -> (&'j Query, Self) {
-        match &job.lookup {
+        match lookup {
             Some(Lookup { query, .. }) => {
                 (query.blank(), Self::Lookup(Wanted::new(query, &job.key, keys)))
             }
@@ -39,11 +40,10 @@ impl Narrowing {
 }
 
 /// The values that each of a key's columns can have in the wanted rows.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Values {
     values: BTreeMap<String, BTreeSet<Vec<u8>>>,
-    /// Whether the order of the rows matters.
-    ordered: bool,
+    key_type: KeyType,
 }
 
 impl Values {
@@ -52,13 +52,15 @@ impl Values {
         let mut values: BTreeMap<_, _> =
             columns.iter().map(|name| (name.clone(), BTreeSet::new())).collect();
         for key in keys {
-            let Some(ways) = job.key.split(key) else { return Self::default() };
+            let Some(ways) = job.key.split(key) else {
+                return Self { values: BTreeMap::new(), key_type: job.key_type };
+            };
             for (name, value) in ways.iter().flat_map(|way| columns.iter().zip(way)) {
                 values.entry(name.clone()).or_default().insert(value.to_vec());
             }
         }
         values.retain(|_, values| values.len() <= MOST_VALUES);
-        Self { values, ordered: job.key_type.is_ordered() }
+        Self { values, key_type: job.key_type }
     }
 }
 
@@ -107,9 +109,7 @@ fn around(
 ) -> String {
     let distinct: BTreeSet<_> = columns.iter().map(|name| name.to_lowercase()).collect();
     let narrowing = narrowing.filter(|narrowing| {
-        // MySQL and MariaDB drop the ORDER BY of a derived table.
-        let loses_order = dialect == Dialect::Mysql && narrowing.ordered && query.may_be_ordered();
-        query.can_nest() && distinct.len() == columns.len() && !loses_order
+        query.can_narrow(dialect, narrowing.key_type) && distinct.len() == columns.len()
     });
     let conditions =
         narrowing.iter().flat_map(|narrowing| &narrowing.values).filter_map(|(name, values)| {
@@ -128,8 +128,7 @@ fn condition(
     class: Class,
     values: &BTreeSet<Vec<u8>>,
 ) -> Option<String> {
-    let quote = if dialect == Dialect::Mysql { "`" } else { "\"" };
-    let mut column = format!("q.{quote}{}{quote}", name.replace(quote, &quote.repeat(2)));
+    let mut column = inner_column(dialect, name);
     let mut literals = Vec::new();
     for value in values {
         let (text, hex) = (str::from_utf8(value).ok(), hex::encode(value));
@@ -157,7 +156,7 @@ fn condition(
                 literals.extend(text.filter(|text| !text.contains('\0')).map(escaped));
             }
             (Class::Text | Class::Printed, _) => {
-                literals.extend(text.map(|_| format!("_utf8mb4 x'{hex}'")))
+                literals.extend(text.map(|text| text_literal(dialect, text)))
             }
             (Class::Dynamic, _) => {
                 literals.extend([format!("x'{hex}'"), format!("cast(x'{hex}' as text)")]);
@@ -183,6 +182,21 @@ fn condition(
     } else {
         format!("{column} in ({})", literals.join(", "))
     })
+}
+
+/// The column of that `name` in a query that is nested as `q`.
+pub(super) fn inner_column(dialect: Dialect, name: &str) -> String {
+    let quote = if dialect == Dialect::Mysql { "`" } else { "\"" };
+    format!("q.{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
+}
+
+/// Any `text` as a literal.
+pub(super) fn text_literal(dialect: Dialect, text: &str) -> String {
+    match dialect {
+        Dialect::Postgres => escaped(text),
+        Dialect::Mysql => format!("_utf8mb4 x'{}'", hex::encode(text)),
+        Dialect::Sqlite => format!("cast(x'{}' as text)", hex::encode(text)),
+    }
 }
 
 /// Whether `text` is `shape`, with a hex digit for each `x`.

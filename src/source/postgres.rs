@@ -30,23 +30,7 @@ impl server::Session for Session {
     type Id = (i32, i64);
 
     async fn connect(server: &Server) -> sqlx::Result<Self> {
-        let mut options = PgConnectOptions::from_url(server.address.expose())?;
-        if options.get_application_name().is_none() {
-            options = options.application_name("preheat");
-        }
-        if let Some(username) = &server.login.username {
-            options = options.username(username);
-        }
-        if let Some(password) = &server.login.password {
-            options = options.password(password.expose_secret());
-        }
-        if let Some(ca_file) = &server.login.ca_file {
-            options = options.ssl_root_cert(ca_file);
-            if matches!(options.get_ssl_mode(), PgSslMode::Prefer | PgSslMode::Require) {
-                options = options.ssl_mode(PgSslMode::VerifyFull);
-            }
-        }
-        options.disable_statement_logging().connect().await.map(Self)
+        options(server)?.disable_statement_logging().connect().await.map(Self)
     }
 
     async fn begin(&mut self) -> sqlx::Result<Self::Id> {
@@ -98,6 +82,26 @@ impl server::Session for Session {
             Retry::Permanent
         }
     }
+}
+
+pub(super) fn options(server: &Server) -> sqlx::Result<PgConnectOptions> {
+    let mut options = PgConnectOptions::from_url(server.address.expose())?;
+    if options.get_application_name().is_none() {
+        options = options.application_name("preheat");
+    }
+    if let Some(username) = &server.login.username {
+        options = options.username(username);
+    }
+    if let Some(password) = &server.login.password {
+        options = options.password(password.expose_secret());
+    }
+    if let Some(ca_file) = &server.login.ca_file {
+        options = options.ssl_root_cert(ca_file);
+        if matches!(options.get_ssl_mode(), PgSslMode::Prefer | PgSslMode::Require) {
+            options = options.ssl_mode(PgSslMode::VerifyFull);
+        }
+    }
+    Ok(options)
 }
 
 /// Where the rows of a query go.
@@ -183,7 +187,7 @@ impl Session {
         raw_sql(AssertSqlSafe(sql)).execute(&mut self.0).await.map(drop).map_err(Self::explain)
     }
 
-    async fn ask(&mut self, sql: String) -> sqlx::Result<PgRow> {
+    pub async fn ask(&mut self, sql: String) -> sqlx::Result<PgRow> {
         let rows = raw_sql(AssertSqlSafe(sql)).fetch_all(&mut self.0).await?;
         rows.into_iter().next().ok_or(sqlx::Error::RowNotFound)
     }
@@ -206,7 +210,7 @@ impl Session {
     }
 
     /// The form of a type, looking through domains and into arrays.
-    async fn form(&mut self, oid: u32) -> sqlx::Result<Form> {
+    pub async fn form(&mut self, oid: u32) -> sqlx::Result<Form> {
         if let Some(form) = Form::of(oid) {
             return Ok(form);
         }
@@ -229,7 +233,7 @@ impl Session {
     }
 }
 
-fn class(oid: u32, form: &Form) -> Class {
+pub(super) fn class(oid: u32, form: &Form) -> Class {
     match (oid, form) {
         (20, _) => Class::Integer { bits: 64 },
         (21, _) => Class::Integer { bits: 16 },

@@ -137,7 +137,7 @@ impl<S: Session> Pool<S> {
     }
 }
 
-async fn connect<S: Session>(server: &Server) -> Result<S> {
+pub(super) async fn connect<S: Session>(server: &Server) -> Result<S> {
     let error = match tokio::time::timeout(CONNECT_TIMEOUT, S::connect(server)).await {
         Ok(Ok(session)) => return Ok(session),
         Ok(Err(error)) => S::explain(error),

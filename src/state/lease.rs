@@ -46,6 +46,8 @@ pub struct Progress {
     pub reloaded: i64,
     /// Whether the loads up to `reread` can leave the log.
     pub forgets_loads: bool,
+    /// With the address of the cache. `None` if its writes have not been stamped.
+    pub stamp: Option<(Stamp, String)>,
 }
 
 /// How a lease ends.
@@ -58,8 +60,6 @@ pub struct Release<'a> {
     pub report: Option<&'a mut Report>,
     /// Of a run that was complete.
     pub sample: Option<&'a Words>,
-    /// `None` if the session did not get that far.
-    pub stamp: Option<Stamp>,
 }
 
 /// What a session knows of whether the cache has its writes.
@@ -152,15 +152,16 @@ impl State {
         write.commit().await
     }
 
-    pub async fn advance(&self, lease: &Lease, progress: Progress, now: Time) -> Result<()> {
+    /// Returns whether someone is waiting for the lease.
+    pub async fn advance(&self, lease: &Lease, progress: Progress, now: Time) -> Result<bool> {
         let mut write = self.write().await?;
-        advance(&mut write, lease, progress, now).await?;
-        self.publish(write).await
+        let is_wanted = self.note_progress(&mut write, lease, progress, now).await?;
+        self.publish(write).await.map(|()| is_wanted)
     }
 
     pub async fn release(&self, lease: &Lease, release: Release<'_>, now: Time) -> Result<()> {
         let mut write = self.write().await?;
-        advance(&mut write, lease, release.progress, now).await?;
+        self.note_progress(&mut write, lease, release.progress, now).await?;
         let free = self.sql(
             "update preheat_jobs set lease_until = 0, changed_at = {now}, history = $2, owes_event = $3
              where name = $1 returning version",
@@ -168,16 +169,6 @@ impl State {
         let free = sqlx::query_scalar(free).bind(&lease.job).bind(encode(release.history)?);
         let version: Vec<i64> =
             free.bind(i64::from(release.owes_event)).fetch_all(&mut *write).await?;
-        let address = release.history.place.as_ref().map_or("", |place| &place.address);
-        if let Some(stamp) = release.stamp {
-            let note = match stamp {
-                Stamp::At(stamp) => query("update preheat_jobs set stamp = $1, cache = $2 where name = $3").bind(stamp),
-                Stamp::Doubtful => {
-                    query("update preheat_jobs set lost_epoch = epoch, loss = $1, cache = $2 where name = $3").bind(Loss::Wiped as i64)
-                }
-            };
-            note.bind(address).bind(&lease.job).execute(&mut *write).await?;
-        }
         if let Some(sample) = release.sample {
             losses::store_sample(&mut write, &lease.job, sample).await?;
         }
@@ -187,34 +178,43 @@ impl State {
         }
         self.publish(write).await
     }
-}
 
-async fn advance(
-    connection: &mut AnyConnection,
-    lease: &Lease,
-    progress: Progress,
-    now: Time,
-) -> Result<()> {
-    // The clock is locked before the job, as everywhere.
-    events::append(connection, Vec::from_iter(progress.notice), now).await?;
-    if progress.forgets_loads {
-        let forget = query(
-            "delete from preheat_purges where load_by <> '' and load_by = $1 and version <= $2",
-        );
-        forget.bind(&lease.job).bind(progress.reread).execute(&mut *connection).await?;
-    }
-    let advance = query(
-        "update preheat_jobs
-         set reread = case when reread < $3 then $3 else reread end,
-             reloaded = case when reloaded < $4 then $4 else reloaded end
-         where name = $1 and epoch = $2",
-    );
-    let advance =
-        advance.bind(&lease.job).bind(lease.epoch).bind(progress.reread).bind(progress.reloaded);
-    if advance.execute(connection).await?.rows_affected() == 1 {
-        Ok(())
-    } else {
-        Err(Lease::lost())
+    async fn note_progress(
+        &self,
+        connection: &mut AnyConnection,
+        lease: &Lease,
+        progress: Progress,
+        now: Time,
+    ) -> Result<bool> {
+        // The clock is locked before the job, as everywhere.
+        events::append(connection, Vec::from_iter(progress.notice), now).await?;
+        if progress.forgets_loads {
+            let forget = query(
+                "delete from preheat_purges where load_by <> '' and load_by = $1 and version <= $2",
+            );
+            forget.bind(&lease.job).bind(progress.reread).execute(&mut *connection).await?;
+        }
+        let advance = self.sql(&format!(
+            "update preheat_jobs set reread = case when reread < $3 then $3 else reread end,
+                                     reloaded = case when reloaded < $4 then $4 else reloaded end {}
+             where name = $1 and epoch = $2 returning wanted_until - {{now}}",
+            match progress.stamp {
+                Some((Stamp::At(_), _)) => ", stamp = $5, cache = $6",
+                Some((Stamp::Doubtful, _)) => ", lost_epoch = epoch, loss = $5, cache = $6",
+                None => "",
+            }
+        ));
+        let mut advance = sqlx::query_scalar(advance)
+            .bind(&lease.job)
+            .bind(lease.epoch)
+            .bind(progress.reread)
+            .bind(progress.reloaded);
+        if let Some((stamp, address)) = progress.stamp {
+            let number = if let Stamp::At(stamp) = stamp { stamp } else { Loss::Wiped as i64 };
+            advance = advance.bind(number).bind(address);
+        }
+        let wanted_for: Vec<i64> = advance.fetch_all(connection).await?;
+        wanted_for.first().map(|millis| *millis > 0).ok_or_else(Lease::lost)
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! One set of statements serves SQLite and PostgreSQL. They differ only in how they tell the time.
 
+mod changes;
 mod events;
 mod lease;
 mod ledger;
@@ -71,6 +72,8 @@ pub struct State {
     written: watch::Sender<()>,
     stirring: Arc<Notify>,
     id: Arc<str>,
+    /// Tells this process from the others.
+    process: i64,
 }
 
 impl State {
@@ -122,7 +125,15 @@ impl State {
         first.close().await?;
         let turns = matches!(config, StateConfig::Sqlite(_)).then(Arc::default);
         let (written, stirring) = Default::default();
-        Ok(Self { pool, dialect, turns, written, stirring, id: id.into() })
+        Ok(Self {
+            pool,
+            dialect,
+            turns,
+            written,
+            stirring,
+            id: id.into(),
+            process: fastrand::i64(..),
+        })
     }
 
     /// Tells this database from every other.

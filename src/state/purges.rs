@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-use sqlx::{query, query_as, query_scalar};
+use sqlx::{AnyConnection, query, query_as, query_scalar};
 use utoipa::ToSchema;
 
 use super::{State, decode, encode, events};
@@ -88,19 +88,11 @@ impl State {
         if is_ready { self.publish(write).await } else { write.commit().await }.map(|()| logged)
     }
 
-    /// Stores a [`Purge::load`], and returns its version.
-    pub async fn log_load(&self, load: &Purge, now: Time) -> Result<i64> {
+    /// Stores a [`Purge::errand`], and returns its version.
+    pub async fn log_errand(&self, errand: &Purge, now: Time) -> Result<i64> {
         let mut write = self.write().await?;
         let version = events::tick(&mut write, 1, now).await?;
-        let insert = query(
-            "insert into preheat_purges (version, pending, purge, load_by) values ($1, '', $2, $3)",
-        );
-        insert
-            .bind(version)
-            .bind(encode(load)?)
-            .bind(load.load_by.as_deref().unwrap_or_default())
-            .execute(&mut *write)
-            .await?;
+        insert_errand(&mut write, version, errand).await?;
         self.publish(write).await.map(|()| version)
     }
 
@@ -226,6 +218,19 @@ impl State {
         let rows: Vec<String> = select.bind(count).fetch_all(&self.pool).await?;
         rows.iter().map(|row| decode(row)).collect()
     }
+}
+
+pub(super) async fn insert_errand(
+    connection: &mut AnyConnection,
+    version: i64,
+    errand: &Purge,
+) -> Result<()> {
+    let insert = query(
+        "insert into preheat_purges (version, pending, purge, load_by) values ($1, '', $2, $3)",
+    );
+    let job = errand.errand.as_ref().map_or("", |(job, _)| job);
+    insert.bind(version).bind(encode(errand)?).bind(job).execute(connection).await?;
+    Ok(())
 }
 
 fn caches(list: &str) -> Vec<String> {

@@ -8,7 +8,7 @@ use crate::model::{History, Loss, Pause, Result, Time};
 
 pub(super) const COLUMNS: &str =
     "name, epoch, lease_until, {now}, paused_until, owes_event, version, reread,
-    reloaded, history, lost_epoch, loss";
+    reloaded, history, lost_epoch, loss, outdated";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct JobRecord {
@@ -23,12 +23,24 @@ pub struct JobRecord {
     /// The purges up to these versions need no more reading, by keys and by a full run.
     pub reread: i64,
     pub reloaded: i64,
+    /// The version of the last change that takes a full run.
+    pub outdated: i64,
     /// The last loss, and the last epoch whose writes it may have taken.
     pub lost: Option<(i64, Loss)>,
     pub history: History,
 }
 
 impl JobRecord {
+    /// Whether the job has a pause of its own then.
+    pub fn is_paused_at(&self, time: Time) -> bool {
+        self.pause.is_some_and(|pause| pause.holds_at(time))
+    }
+
+    /// Whether rows have changed that only a full run of the primary can catch up with.
+    pub fn is_outdated(&self) -> bool {
+        self.outdated > self.reloaded
+    }
+
     /// The loss that the job's keys are yet to be put back after. Keys that would have expired by
     /// `now` anyway are no loss.
     pub fn loss(&self, now: Time) -> Option<Loss> {
@@ -115,6 +127,7 @@ pub(super) fn record(row: &AnyRow) -> Result<(String, JobRecord)> {
         version: Some(number(6)?).filter(|version| *version > 0),
         reread: number(7)?,
         reloaded: number(8)?,
+        outdated: number(12)?,
         history: decode(&row.try_get::<String, _>(9)?)?,
     };
     Ok((row.try_get(0)?, record))

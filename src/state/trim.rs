@@ -25,9 +25,7 @@ impl State {
             .await?;
 
         // A replica has had the time to catch up with what was loaded from its primary.
-        let loads = "delete from preheat_purges where version in
-            (select version from preheat_purges where load_by <> '' and version <= $1 limit $2)";
-        while self.execute(query(loads).bind(young).bind(STEP)).await? == STEP as u64 {}
+        self.give_up_errands(None, young).await?;
 
         let surplus = self.nth_newest("preheat_purges", MOST).await?.min(young);
         let last = query_scalar(

@@ -108,7 +108,6 @@ fn history_is_bounded_and_versions_rise(place_state: fn(&Project)) {
                 owes_event: false,
                 report: Some(&mut report),
                 sample: None,
-                stamp: None,
             };
             let clock_set_back = start - chrono::TimeDelta::hours(run);
             state.release(&lease, release, clock_set_back).await.unwrap();

@@ -27,7 +27,7 @@ use crate::engine::index::Index;
 use crate::engine::ledger::Log;
 use crate::engine::plan::Preview;
 use crate::engine::refresh::{Effect, Known, Refresh};
-use crate::model::{Error, History, Job, Lookup, Purge, RedisType, Result, body};
+use crate::model::{Errand, Error, History, Job, Lookup, Purge, RedisType, Result, body};
 use crate::state::{Book, State, Tenure};
 
 /// Keys in one load. Its event can still name them all.
@@ -204,10 +204,7 @@ impl Desk {
             return Ok(());
         }
         let record = self.state.record(&self.job.name).await;
-        if record
-            .as_ref()
-            .is_ok_and(|record| record.pause.is_some_and(|pause| pause.holds_at(Utc::now())))
-        {
+        if record.as_ref().is_ok_and(|record| record.is_paused_at(Utc::now())) {
             return Err(Error::passing(format!("job `{}` is paused", self.job.name)));
         }
         let source = self.engine.source(&self.job);
@@ -245,8 +242,10 @@ impl Desk {
     /// Returns when the job's writer has read `keys`, or when there is no hope of that.
     async fn have_loaded(&self, keys: Vec<String>) -> Result<()> {
         let (mut changes, mut attended) = (self.state.urgent_changes(), Instant::now());
-        let version =
-            self.state.log_load(&Purge::load(&self.job.name, keys, Utc::now()), Utc::now()).await?;
+        let version = self
+            .state
+            .log_errand(&Purge::errand(Errand::Load, &self.job.name, keys, Utc::now()), Utc::now())
+            .await?;
         while !self.engine.standing(&self.job.cache).is_down() {
             changes.next().await;
             let asked = Instant::now();

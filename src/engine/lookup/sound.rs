@@ -1,16 +1,12 @@
 //! Reading keys so that one whose row the query cannot deal with fails alone.
 
-use std::collections::HashMap;
-
-use crate::engine::guard::Want;
+use crate::engine::guard::Keys;
 use crate::engine::refresh::Refresh;
 use crate::model::{Error, Result, Retry};
 use crate::source::Reading;
 
 /// Queries to spend on finding the bad keys. It takes about twenty to find one among thousands.
 const ATTEMPTS: usize = 100;
-
-type Keys = HashMap<Vec<u8>, Want>;
 
 #[derive(Default)]
 pub(super) struct Sorted {
@@ -24,7 +20,7 @@ impl Refresh<'_> {
     pub(super) async fn read_sorted(&self, keys: Keys) -> Result<Sorted> {
         let (mut sorted, mut left, mut attempts) = (Sorted::default(), vec![keys], 0);
         while let Some(keys) = left.pop() {
-            let mut reading = self.read_only(&keys);
+            let mut reading = self.read_only(&keys, self.job.lookup.as_ref());
             attempts += 1;
             // Up to here, a failure has nothing to do with any key.
             reading.columns().await?;

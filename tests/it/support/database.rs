@@ -1,12 +1,15 @@
-//! A fresh database of each kind, on one PostgreSQL and one MariaDB that all tests share.
+//! A fresh database of each kind, on one PostgreSQL and one MariaDB that most tests share.
 
 use std::io::Write;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex};
 
-use super::process::{Server, as_owner, folder, free_port, output, program, unprivileged};
+use super::process::{
+    Server, as_owner, folder, free_port, has_ended, output, program, signal, unprivileged,
+};
 use super::tls;
 
 pub const PASSWORD: &str = "hunter2secret";
@@ -18,29 +21,70 @@ pub enum Kind {
     Sqlite,
 }
 
+/// A server, and how to start it again.
 struct Running {
-    server: Server,
+    kind: Kind,
     port: u16,
+    folder: PathBuf,
+    command: Command,
+    /// The first one is alive.
+    lives: Mutex<Vec<Server>>,
 }
 
-static POSTGRES: LazyLock<Running> = LazyLock::new(|| {
-    let (folder, port) = (unprivileged(folder()), free_port());
+/// What `follow` needs of each.
+const LOGICAL: [&str; 3] =
+    ["--wal_level=logical", "--max_replication_slots=50", "--max_wal_senders=50"];
+const BINLOG: [&str; 5] = [
+    "--log-bin=binlog",
+    "--binlog-format=ROW",
+    "--sync-binlog=0",
+    "--loose-gtid-mode=ON",
+    "--loose-enforce-gtid-consistency=ON",
+];
+
+static POSTGRES: LazyLock<Arc<Running>> = LazyLock::new(|| Running::start(Kind::Postgres, &[]));
+static MYSQL: LazyLock<Arc<Running>> = LazyLock::new(|| Running::start(Kind::Mysql, &[]));
+
+impl Running {
+    fn start(kind: Kind, options: &[&str]) -> Arc<Self> {
+        let port = free_port();
+        let (folder, mut command) =
+            if kind == Kind::Postgres { postgres(port) } else { mysql(port) };
+        command.args(options);
+        let running = Self { kind, port, folder, command, lives: Mutex::default() };
+        running.revive();
+        running.into()
+    }
+
+    fn revive(&self) {
+        let server = Server::start(self.folder.clone(), self.fatal_signal(), &self.command);
+        server.wait_until(|| {
+            self.client(None).stdin(Stdio::null()).output().unwrap().status.success()
+        });
+        self.lives.lock().unwrap().insert(0, server);
+    }
+
+    /// With either, the server ends at once and has to recover.
+    fn fatal_signal(&self) -> &'static str {
+        if self.kind == Kind::Postgres { "QUIT" } else { "KILL" }
+    }
+
+    fn client(&self, database: Option<&str>) -> Command {
+        match self.kind {
+            Kind::Postgres => psql(self.port, database.unwrap_or("postgres")),
+            _ => mariadb(self.port, database.unwrap_or("mysql")),
+        }
+    }
+}
+
+fn postgres(port: u16) -> (PathBuf, Command) {
+    let folder = unprivileged(folder());
     let [_, cert, key] = tls::issue(&folder).map(unprivileged);
     std::fs::write(folder.join("password"), PASSWORD).unwrap();
     let mut init = Command::new(program(&["initdb"]));
-    init.args([
-        "-D",
-        "data",
-        "-U",
-        "tester",
-        "--pwfile=password",
-        "-A",
-        "scram-sha-256",
-        "-E",
-        "UTF8",
-        "--no-locale",
-        "-N",
-    ]);
+    init.args(
+        "-D data -U tester --pwfile=password -A scram-sha-256 -E UTF8 --no-locale -N".split(' '),
+    );
     output(as_owner(&mut init, &folder));
     let mut run = Command::new(program(&["postgres"]));
     run.args([
@@ -60,21 +104,24 @@ static POSTGRES: LazyLock<Running> = LazyLock::new(|| {
         format!("--ssl_key_file={}", key.display()),
     ]);
     // Settings that preheat has to override, or else values would come out differently.
-    run.args(["--timezone=Asia/Tokyo", "--datestyle=German", "--bytea_output=escape"]);
-    let running = Running { server: Server::start(folder, "QUIT", &run), port };
-    running.server.wait_until(|| {
-        psql(port, "postgres").args(["-c", "select 1"]).output().unwrap().status.success()
-    });
-    running
-});
+    run.args(["--timezone=Asia/Tokyo", "--datestyle=German", "--bytea_output=escape"])
+        .args(LOGICAL);
+    (folder, run)
+}
 
 /// MariaDB, or the MySQL that `PREHEAT_TEST_MYSQLD` names.
-static MYSQL: LazyLock<Running> = LazyLock::new(|| {
-    let (folder, port) = (folder(), free_port());
+fn mysql(port: u16) -> (PathBuf, Command) {
+    let folder = folder();
     let [ca, cert, key] = tls::issue(&folder);
     let option = |name: &str, path: &Path| format!("--{name}={}", path.display());
     let user = format!("--user={}", output(Command::new("id").arg("-un")));
-    let shared = ["--no-defaults".into(), option("datadir", &folder.join("data")), user];
+    // A server that starts deletes the temporary tables that it finds, whichever server's they are.
+    let shared = [
+        "--no-defaults".into(),
+        option("datadir", &folder.join("data")),
+        option("tmpdir", &folder),
+        user,
+    ];
     let mysqld = std::env::var_os("PREHEAT_TEST_MYSQLD").map(PathBuf::from);
     match &mysqld {
         Some(mysqld) => output(Command::new(mysqld).args(&shared).arg("--initialize-insecure")),
@@ -83,7 +130,8 @@ static MYSQL: LazyLock<Running> = LazyLock::new(|| {
         ),
     };
     let users = format!(
-        "create user tester@'127.0.0.1' identified by '{PASSWORD}';\ngrant all on *.* to tester@'127.0.0.1';\n"
+        "create user if not exists tester@'127.0.0.1' identified by '{PASSWORD}';\n\
+         grant all on *.* to tester@'127.0.0.1' with grant option;\n"
     );
     std::fs::write(folder.join("users.sql"), users).unwrap();
     let mut run = Command::new(mysqld.unwrap_or_else(|| program(&["mariadbd"])));
@@ -98,16 +146,13 @@ static MYSQL: LazyLock<Running> = LazyLock::new(|| {
     ]);
     run.args([option("ssl-ca", &ca), option("ssl-cert", &cert), option("ssl-key", &key)]);
     run.args([
-        "--innodb-flush-log-at-trx-commit=0",
+        "--innodb-flush-log-at-trx-commit=2",
         "--default-time-zone=+09:00",
         "--character-set-server=utf8mb4",
     ]);
-    let running = Running { server: Server::start(folder, "KILL", &run), port };
-    running.server.wait_until(|| {
-        mariadb(port, "mysql").args(["-e", "select 1"]).output().unwrap().status.success()
-    });
-    running
-});
+    run.args(BINLOG);
+    (folder, run)
+}
 
 fn psql(port: u16, database: &str) -> Command {
     let mut psql = Command::new(program(&["psql"]));
@@ -132,20 +177,29 @@ fn mariadb(port: u16, database: &str) -> Command {
 pub struct Database {
     pub kind: Kind,
     pub name: String,
+    server: Option<Arc<Running>>,
     folder: tempfile::TempDir,
 }
 
 impl Database {
     pub fn new(kind: Kind) -> Self {
+        Self::on(kind, || if kind == Kind::Postgres { &POSTGRES } else { &MYSQL }.deref().clone())
+    }
+
+    /// On a server of its own, which has these further `options`.
+    pub fn private(kind: Kind, options: &[&str]) -> Self {
+        Self::on(kind, || Running::start(kind, options))
+    }
+
+    fn on(kind: Kind, server: impl FnOnce() -> Arc<Running>) -> Self {
         static COUNT: AtomicUsize = AtomicUsize::new(0);
         let name = format!("db{}", COUNT.fetch_add(1, Ordering::Relaxed));
-        let create = format!("create database {name}");
-        match kind {
-            Kind::Postgres => _ = output(psql(POSTGRES.port, "postgres").args(["-c", &create])),
-            Kind::Mysql => _ = output(mariadb(MYSQL.port, "mysql").args(["-e", &create])),
-            Kind::Sqlite => {}
+        let server = (kind != Kind::Sqlite).then(server);
+        if let Some(server) = &server {
+            let flag = if kind == Kind::Postgres { "-c" } else { "-e" };
+            output(server.client(None).args([flag, &format!("create database {name}")]));
         }
-        let database = Self { kind, name, folder: tempfile::tempdir().unwrap() };
+        let database = Self { kind, name, server, folder: tempfile::tempdir().unwrap() };
         if kind == Kind::Sqlite {
             database.sql("pragma journal_mode = wal");
         }
@@ -154,53 +208,79 @@ impl Database {
 
     /// With a table `items (id, name)` of `count` rows: `(1, 'item 1')` and so on.
     pub fn with_items(kind: Kind, count: usize) -> Self {
-        let database = Self::new(kind);
+        Self::new(kind).and_items(count)
+    }
+
+    pub fn and_items(self, count: usize) -> Self {
         let digits = "(select 0 as d union all select 1 union all select 2 union all select 3 union all select 4
             union all select 5 union all select 6 union all select 7 union all select 8 union all select 9)";
         let places = 0..count.to_string().len() as u32;
         let sum: Vec<_> =
             places.clone().map(|place| format!("d{place}.d * {}", 10_u32.pow(place))).collect();
         let tables: Vec<_> = places.map(|place| format!("{digits} d{place}")).collect();
-        database.sql(&format!(
+        self.sql(&format!(
             "create table items (id integer primary key, name text);
              insert into items select id, concat('item ', id) from (select {} as id from {}) n
              where id between 1 and {count} order by id",
             sum.join(" + "),
             tables.join(", "),
         ));
-        database
+        self
+    }
+
+    /// Lets `tables` be followed.
+    pub fn publish(&self, tables: &str) {
+        if self.kind == Kind::Postgres {
+            self.sql(&format!("create publication preheat for table {tables}"));
+        }
+    }
+
+    /// Kills its server, which must be private, and starts that again.
+    pub fn crash(&self) {
+        let Some(server) = &self.server else { return };
+        let pid = server.lives.lock().unwrap()[0].pid;
+        signal(pid, server.fatal_signal());
+        super::wait_for("the database to end", || has_ended(pid));
+        server.revive();
+    }
+
+    /// The server's command-line client, connected to this database.
+    pub fn client(&self) -> Command {
+        self.server().client(Some(&self.name))
+    }
+
+    fn server(&self) -> &Running {
+        self.server.as_ref().unwrap()
     }
 
     pub fn url(&self) -> String {
         let name = &self.name;
         match self.kind {
             Kind::Postgres => {
-                format!("postgres://tester:{PASSWORD}@127.0.0.1:{}/{name}", POSTGRES.port)
+                format!("postgres://tester:{PASSWORD}@127.0.0.1:{}/{name}", self.server().port)
             }
-            Kind::Mysql => format!("mysql://tester:{PASSWORD}@127.0.0.1:{}/{name}", MYSQL.port),
+            Kind::Mysql => {
+                format!("mysql://tester:{PASSWORD}@127.0.0.1:{}/{name}", self.server().port)
+            }
             Kind::Sqlite => format!("sqlite://{}", self.path().display()),
         }
     }
 
     /// The authority behind the server's certificate.
     pub fn ca_file(&self) -> PathBuf {
-        if self.kind == Kind::Postgres { &*POSTGRES } else { &*MYSQL }.server.folder.join("ca.pem")
+        self.server().folder.join("ca.pem")
     }
 
     /// Runs a script. From a server, returns the rows that it selects, a line each.
     #[track_caller]
     pub fn sql(&self, script: &str) -> String {
-        let mut client = match self.kind {
-            Kind::Postgres => psql(POSTGRES.port, &self.name),
-            Kind::Mysql => mariadb(MYSQL.port, &self.name),
-            Kind::Sqlite => {
-                self.connect_sqlite().execute_batch(script).unwrap();
-                return String::new();
-            }
-        };
+        if self.kind == Kind::Sqlite {
+            self.connect_sqlite().execute_batch(script).unwrap();
+            return String::new();
+        }
         let mut file = tempfile::NamedTempFile::new().unwrap();
         file.write_all(script.as_bytes()).unwrap();
-        output(client.stdin(Stdio::from(file.reopen().unwrap())))
+        output(self.client().stdin(Stdio::from(file.reopen().unwrap())))
     }
 
     /// The ids of the sessions that are running a query with `text` in it.
@@ -230,7 +310,7 @@ impl Database {
              create view counted as select * from {table} where (select tick())"
         ));
         move || {
-            std::fs::read_to_string(POSTGRES.server.folder.join("log"))
+            std::fs::read_to_string(POSTGRES.folder.join("log"))
                 .unwrap()
                 .matches(&format!(" {line}"))
                 .count()

@@ -6,6 +6,7 @@ pub mod forward;
 pub mod process;
 pub mod project;
 pub mod redis;
+pub mod scene;
 pub mod tls;
 
 use std::path::PathBuf;

@@ -50,16 +50,8 @@ impl Server {
     /// Waits until `answers`, and shows the server's log if it ends first.
     pub fn wait_until(&self, mut answers: impl FnMut() -> bool) {
         super::wait_for("a server to start", || {
-            let state = Command::new("ps")
-                .args(["-o", "stat=", "-p", &self.pid.to_string()])
-                .output()
-                .unwrap();
             let log = || std::fs::read_to_string(self.folder.join("log")).unwrap();
-            assert!(
-                state.status.success() && !state.stdout.starts_with(b"Z"),
-                "a server ended:\n{}",
-                log()
-            );
+            assert!(!has_ended(self.pid), "a server ended:\n{}", log());
             answers()
         });
     }
@@ -147,4 +139,10 @@ pub fn output(command: &mut Command) -> String {
 
 pub fn signal(pid: u32, name: &str) {
     output(Command::new("sh").args(["-c", r#"kill -"$0" "$1""#, name, &pid.to_string()]));
+}
+
+pub fn has_ended(pid: u32) -> bool {
+    let state = Command::new("ps").args(["-o", "stat=", "-p", &pid.to_string()]).output().unwrap();
+    // While it has several threads, some of them still hold its files.
+    !state.status.success() || state.stdout.starts_with(b"Z") && !state.stdout.contains(&b'l')
 }

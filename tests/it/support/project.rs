@@ -93,6 +93,13 @@ impl Project {
         report
     }
 
+    /// Whether `plan` finds nothing to change for any job.
+    pub fn is_in_step(&self) -> bool {
+        let plans = self.run(&["plan", "--json"]).reports();
+        let is_idle = |plan: &Value| plan["status"] == "ok" && matches!(counts(plan), [0, 0, _, 0]);
+        !plans.is_empty() && plans.iter().all(is_idle)
+    }
+
     pub fn daemon(&self) -> Running {
         let daemon = self.start(&["run", "--json"]);
         wait_for("the daemon to start", || daemon.so_far().stderr.contains("\"started\""));

@@ -89,6 +89,7 @@ impl Node {
                     .arg(cert)
                     .arg("--tls-key-file")
                     .arg(key);
+                _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
                 let trust = TlsCertificates {
                     client_tls: None,
                     root_cert: Some(std::fs::read(ca).unwrap()),
