@@ -71,6 +71,20 @@ groups:
         annotations:
           summary: "The circuit breaker of source {{ $labels.source }} is open."
 
+      - alert: PreheatChangesBehind
+        expr: preheat_job_change_lag_seconds > 60
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Changed rows of job {{ $labels.job }} are not reaching the cache. `preheat status` says why."
+
+      - alert: PreheatSlotGrowing
+        expr: preheat_source_retained_wal_bytes > 1e9
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The slot of source {{ $labels.source }} holds back over 1 GB of WAL. Look for a long transaction."
+
       - alert: PreheatStateDown
         expr: preheat_state_up == 0
         for: 1m

@@ -42,6 +42,8 @@
 //! | stamp | What a session leaves in a cache, and by whose absence a loss shows |
 //! | filter | A Bloom filter: one key that denies ids without a row |
 //! | load | A narrowed read for readers who have missed keys |
+//! | change | A changed row, as the keys that it touches, from a database's log or a cursor |
+//! | errand | A load or a change, in the purge log |
 //! | twin | A key's backup, or the marker that it has no row |
 //! | hold | A mass removal that waits for a later run to agree |
 //!
