@@ -220,7 +220,9 @@ impl Session<'_> {
     ) -> Result<Vec<&'k [u8]>> {
         // Where the query cannot be narrowed, each piece would read all of it.
         let size = if lookup.is_some() || self.job.is_local() { PIECE } else { usize::MAX };
-        let all = Vec::from_iter(keys);
+        let mut all = Vec::from_iter(keys);
+        // In the order of their ids, a piece's rows mostly lie together in the table.
+        all.sort_unstable_by_key(|(key, _)| (key.len(), *key));
         let pieces =
             Vec::from_iter(all.chunks(size).map(|piece| self.load_piece(writer, piece, lookup)));
         stream::iter(pieces).buffer_unordered(PIECES).try_concat().await

@@ -21,7 +21,7 @@ use crate::model::{Dialect, Error, Kind, Query, Result, Retry, json};
 /// The server drops a client that does not read for `net_write_timeout`, and a slow cache makes
 /// this one wait. It also cuts `GROUP_CONCAT` and its like short, by default at 1 KB.
 const BEGIN: &str = "set session net_write_timeout = 3600, group_concat_max_len = 1073741824;
-    set session transaction read only; start transaction";
+    set session transaction read only; start transaction; ";
 const WHO: &str = "select cast(connection_id() as unsigned), concat(@@hostname, ':', @@port)";
 
 pub(super) struct Session(MySqlConnection);
@@ -35,8 +35,7 @@ impl server::Session for Session {
     }
 
     async fn begin(&mut self) -> sqlx::Result<Self::Id> {
-        raw_sql(BEGIN).execute(&mut self.0).await?;
-        self.who().await
+        self.who(BEGIN).await
     }
 
     async fn stream(&mut self, query: &Query, sink: &mut Sink) -> Result<()> {
@@ -84,7 +83,7 @@ impl server::Session for Session {
 
     async fn stop(&mut self, (connection, server): Self::Id) -> sqlx::Result<()> {
         const NO_SUCH_THREAD: u16 = 1094;
-        if self.who().await?.1 != server {
+        if self.who("").await?.1 != server {
             return Err(sqlx::Error::Protocol("a new connection reached another server".into()));
         }
         match raw_sql(AssertSqlSafe(format!("kill query {connection}"))).execute(&mut self.0).await
@@ -148,8 +147,10 @@ impl Session {
         rows.iter().map(|row| (0..row.len()).map(|column| cell(row, column)).collect()).collect()
     }
 
-    async fn who(&mut self) -> sqlx::Result<(u64, String)> {
-        let row = raw_sql(WHO).fetch_one(&mut self.0).await?;
+    /// Asks in one go with the statements `before`.
+    async fn who(&mut self, before: &str) -> sqlx::Result<(u64, String)> {
+        let rows = raw_sql(AssertSqlSafe(format!("{before}{WHO}"))).fetch_all(&mut self.0).await?;
+        let row = rows.first().ok_or(sqlx::Error::RowNotFound)?;
         Ok((row.try_get_unchecked(0)?, row.try_get_unchecked(1)?))
     }
 

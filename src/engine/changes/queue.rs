@@ -77,13 +77,13 @@ impl<'a> Queue<'a> {
         since: Time,
         position: &(impl Serialize + Sync),
     ) -> Result<()> {
-        for (line, touched) in self.lines.iter().zip(&mut *touched) {
-            let waiting: usize = line.waiting.iter().map(|batch| batch.keys).sum();
-            if touched
-                .keys()
-                .is_some_and(|keys| !keys.is_empty() && waiting + keys.len() > line.room)
-            {
-                touched.note_whole();
+        for (line, touched) in self.lines.iter_mut().zip(&mut *touched) {
+            let new = touched.keys().map_or(0, |keys| keys.len());
+            if new > 0 && !line.has_room(new) {
+                line.note(&self.state.record(&line.job.name).await?);
+                if !line.has_room(new) {
+                    touched.note_whole();
+                }
             }
         }
         let work = self.lines.iter().zip(&*touched).filter(|(_, touched)| !touched.is_empty());
@@ -146,10 +146,14 @@ impl<'a> Queue<'a> {
 impl Line {
     fn note(&mut self, record: &JobRecord) {
         self.waiting.retain(|batch| batch.version > record.reread);
-        self.outdated.take_if(|(version, _)| *version <= record.reloaded || *version == 0);
+        self.outdated.take_if(|(version, _)| *version <= record.reloaded);
         let size =
             record.history.settled.as_ref().map_or(0, |last| last.members.unwrap_or(last.keys));
         self.room = (size as usize / 4).clamp(Selector::LIMIT, Touched::MOST_KEYS);
+    }
+
+    fn has_room(&self, keys: usize) -> bool {
+        keys + self.waiting.iter().map(|batch| batch.keys).sum::<usize>() <= self.room
     }
 
     /// Returns whether no full run was wanted yet.
