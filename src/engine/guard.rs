@@ -231,6 +231,10 @@ impl<'a> Guard<'a> {
         self.view().next.keys.contains_key(key)
     }
 
+    pub fn is_for_rounds_alone(&self) -> bool {
+        !self.view().has_full_read
+    }
+
     pub fn wants_any(&self) -> bool {
         !self.view().next.keys.is_empty()
     }

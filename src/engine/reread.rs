@@ -93,6 +93,12 @@ impl Session<'_> {
         loop {
             let is_last = enough.is_cancelled();
             guard.follow().await?;
+            if guard.is_for_rounds_alone()
+                && guard.wants_any()
+                && self.state.record(&self.job.name).await?.is_paused_at(Utc::now())
+            {
+                return Ok(());
+            }
             self.round(guard).await?;
             if is_last {
                 return Ok(());

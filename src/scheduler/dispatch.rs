@@ -33,8 +33,7 @@ impl Scheduler {
         let (mut due, mut next_look) = (Vec::new(), now + LONGEST_WAIT);
         for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
             let next = slot.next_run(now);
-            if next.is_some_and(|next| next.at <= now) || slot.outlook.is_paused(&slot.record, now)
-            {
+            if next.is_some_and(|next| next.at <= now) {
                 slot.rereading().inspect(|session| session.is_wanted.cancel());
             }
             due.extend(

@@ -253,7 +253,7 @@ fn what_the_log_cannot_tell_takes_a_full_run() {
     scene.expect("name:new", Some("1"));
     scene.expect("name:item 1", None);
 
-    let database = Database::new(Kind::Mysql);
+    let database = Database::private(Kind::Mysql, &[]);
     database.sql(
         "create table shelves (id int primary key, label text);
          create table items (id int primary key, name text, shelf int,

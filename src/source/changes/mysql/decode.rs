@@ -97,7 +97,7 @@ impl Decoder {
             Some(EventData::QueryEvent(query)) => {
                 let sql = query.query().to_lowercase();
                 if sql != "begin" && !sql.starts_with("savepoint") {
-                    self.note_statement(&sql);
+                    self.note_statement(&sql, &query.schema());
                     self.commit(event);
                 }
             }
@@ -142,7 +142,7 @@ impl Decoder {
 
     /// A statement that names a table may have done anything to it. The rows of an XA transaction
     /// were logged when it was prepared, long before they show.
-    fn note_statement(&mut self, sql: &str) {
+    fn note_statement(&mut self, sql: &str, schema: &str) {
         let is_part = |letter: char| letter.is_alphanumeric() || letter == '_';
         let names = |name: &str| {
             let name = name.to_lowercase();
@@ -154,7 +154,8 @@ impl Decoder {
             .iter()
             .any(|word| sql.starts_with(word));
         for table in &self.layout.tables {
-            if sql.starts_with("xa commit") || !keeps_rows && names(&table.name) {
+            let is_in_reach = table.schema.eq_ignore_ascii_case(schema) || names(&table.schema);
+            if sql.starts_with("xa commit") || !keeps_rows && is_in_reach && names(&table.name) {
                 self.touched[table.tap.job].note_whole();
                 self.basket.doubt();
             }
