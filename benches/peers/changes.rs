@@ -180,7 +180,7 @@ fn poll(database: Database, redis: Redis, rows: u64, pipe: f64) -> Scene {
     let [seconds] = medians(|| {
         // The rows of the last round are out of the window by then.
         std::thread::sleep(Duration::from_secs(13));
-        scene.database.sql("update products set updated_at = now() where id = 1");
+        scene.database.sql("update products set updated_at = now() where id <= 200");
         std::thread::sleep(Duration::from_secs(13));
         scene.daemon.signal("STOP");
         scene

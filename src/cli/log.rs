@@ -9,8 +9,8 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 /// `PREHEAT_LOG` sets the level.
 pub(super) fn start(json: bool) {
-    let filter =
-        EnvFilter::try_from_env("PREHEAT_LOG").unwrap_or_else(|_| "error,preheat=info".into());
+    let filter = EnvFilter::try_from_env("PREHEAT_LOG")
+        .unwrap_or_else(|_| "error,pgwire_replication=off,preheat=info".into());
     let log = tracing_subscriber::registry().with(filter);
     let text = tracing_subscriber::fmt::layer()
         .with_target(false)

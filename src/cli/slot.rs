@@ -14,7 +14,12 @@ pub(super) enum Command {
     /// Show each slot, and the WAL that it holds back
     List,
     /// Drop a source's slot, and so free its WAL. The daemon makes another, and runs the jobs in full
-    Drop { source: String },
+    Drop {
+        source: String,
+        /// Another slot of its database, as `list` shows it
+        #[arg(long)]
+        name: Option<String>,
+    },
 }
 
 #[derive(Serialize)]
@@ -31,8 +36,8 @@ pub(super) async fn run(context: &Context, command: Command) -> Result<Exit, Sto
         Command::List => {
             let (mut listed, mut exit) = (Vec::new(), Exit::Done);
             for (source, mut slot) in slots(&engine) {
-                match slot.usage().await {
-                    Ok(usage) => listed.extend(usage.map(|usage| Listed { source, usage })),
+                match slot.all().await {
+                    Ok(all) => listed.extend(all.into_iter().map(|usage| Listed { source, usage })),
                     Err(error) => {
                         context.output.error(within(source, error));
                         exit = Exit::Failed;
@@ -57,11 +62,29 @@ pub(super) async fn run(context: &Context, command: Command) -> Result<Exit, Sto
             );
             Ok(exit)
         }
-        Command::Drop { source } => {
+        Command::Drop { source, name } => {
             let Some((_, mut slot)) = slots(&engine).find(|(name, _)| *name == source) else {
                 let error = Error::permanent(format!("there is no PostgreSQL source `{source}`"));
                 return Err(Stop::With(Exit::BadArguments, error.help("see `preheat slot list`")));
             };
+            if let Some(name) = name {
+                if !slot
+                    .all()
+                    .await
+                    .map_err(|error| within(&source, error))?
+                    .iter()
+                    .any(|usage| usage.slot == name)
+                {
+                    let error = Error::permanent(format!(
+                        "source `{source}` has no slot `{name}` of preheat's"
+                    ));
+                    return Err(Stop::With(
+                        Exit::BadArguments,
+                        error.help("see `preheat slot list`"),
+                    ));
+                }
+                slot = slot.renamed(&name);
+            }
             let dropped = slot.remove().await.map_err(|error| within(&source, error))?;
             context.output.result(
                 &json!({ "source": source, "slot": slot.name(), "dropped": dropped }),

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::section::{Section, Value, text};
 use super::{Level, duration};
 use crate::model::{
-    Cursor, Dialect, Error, Expiry, Followed, Job, Lineage, Method, Result, Route, Schedule,
-    TableName, Template, Tracking, columns_named,
+    Cursor, Dialect, Error, Expiry, Followed, Job, Lineage, Method, Result, Rivalry, Route,
+    Schedule, Span, TableName, Template, Tracking, columns_named,
 };
 
 const DEFAULT_POLL: Duration = Duration::from_secs(5);
@@ -88,17 +88,28 @@ pub(super) fn settle(section: &Section, typed: Typed, job: &Job, dialect: Dialec
         None => Some(job.key.clone()),
     };
     let columns = name.as_ref().map_or(&[][..], Template::columns);
-    let is_local = (job.filter.is_some() || !columns.is_empty())
-        && lineage.is_local(columns)
+    let can_narrow = (job.filter.is_some() || !columns.is_empty())
         && job.query.can_narrow(dialect, job.key_type);
+    let span = match lineage.rivalry(columns) {
+        Rivalry::None if can_narrow => Span::Key,
+        Rivalry::None | Rivalry::ForPlaces if job.lookup.is_some() => Span::CachedKey,
+        _ => Span::Job,
+    };
     let entries = match typed {
         Typed::Follow(entries) => entries,
         Typed::Cursor(cursor) => {
             check_cursor(section, &cursor, job);
-            return Tracking { method: Method::Cursor(cursor), is_local };
+            return Tracking { method: Method::Cursor(cursor), span };
         }
     };
-    let followed = entries.into_iter().enumerate().map(|(place, Entry(table, given))| {
+    let listed = |table: &TableName| {
+        entries
+            .iter()
+            .filter(|Entry(other, _)| other.name.eq_ignore_ascii_case(&table.name))
+            .count()
+    };
+    let others = lineage.tables().into_iter().filter(|table| listed(table) == 0).collect();
+    let followed = entries.iter().map(|Entry(table, given)| {
         for (ours, _) in given.iter().filter(|(ours, _)| columns_named(columns, ours).is_empty()) {
             let error = Error::permanent(format!("maps `{ours}`, which is no column of the key"));
             section.error(
@@ -111,12 +122,11 @@ pub(super) fn settle(section: &Section, typed: Typed, job: &Job, dialect: Dialec
         }
         let rename = |column: &str| {
             let given = given.iter().find(|(ours, _)| ours.eq_ignore_ascii_case(column));
-            given
-                .map(|(_, theirs)| theirs.clone())
-                .or_else(|| lineage.column(&table.name, column, place == 0))
+            given.map(|(_, theirs)| theirs.clone()).or_else(|| lineage.column(&table.name, column))
         };
         let route = match name.as_ref().and_then(|name| name.renamed(rename)) {
-            _ if !is_local && job.lookup.is_none() => Route::Whole,
+            _ if span == Span::Job => Route::Whole,
+            _ if lineage.mentions(&table.name) > listed(table) => Route::Unknown,
             None => Route::Unknown,
             Some(template) if !given.is_empty() => Route::Given(template),
             Some(template) if job.filter.is_some() && lineage.is_all_of(&table.name) => {
@@ -124,9 +134,9 @@ pub(super) fn settle(section: &Section, typed: Typed, job: &Job, dialect: Dialec
             }
             Some(template) => Route::Inferred(template),
         };
-        Followed { table, route }
+        Followed { table: table.clone(), route }
     });
-    Tracking { method: Method::Follow(followed.collect()), is_local }
+    Tracking { method: Method::Follow { tables: followed.collect(), others }, span }
 }
 
 fn check_cursor(section: &Section, cursor: &Cursor, job: &Job) {

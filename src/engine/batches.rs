@@ -120,9 +120,17 @@ impl<'a> Batches<'a> {
 
     fn render(&mut self, rows: &Rows) -> Result<()> {
         let mut skipped = 0;
-        let wanted = |key: &[u8]| self.refresh.only.is_none_or(|only| only.contains_key(key));
+        let mut wanted = |key: &[u8]| match self.refresh.only {
+            Some(only) if !only.contains_key(key) => {
+                self.known
+                    .strays
+                    .extend((self.known.strays.len() < only.len() + 100).then(|| key.to_vec()));
+                false
+            }
+            _ => true,
+        };
         for row in rows.iter() {
-            if !self.renderer.render(row, wanted, &mut self.filling)? {
+            if !self.renderer.render(row, &mut wanted, &mut self.filling)? {
                 skipped += 1;
             } else if let Some(groups) = &mut self.groups {
                 groups.add(self.filling.get(0), &self.filling.tags)?;

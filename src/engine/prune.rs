@@ -24,7 +24,7 @@ enum Fate {
 /// Call only after a complete read.
 pub(super) async fn prune(
     refresh: &Refresh<'_>,
-    Known { mut keys, tags, sample, mut left_behind }: Known,
+    Known { mut keys, tags, sample, mut left_behind, .. }: Known,
 ) -> Result<Refreshed> {
     let job = refresh.job;
     let removal = Removal {

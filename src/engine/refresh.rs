@@ -67,6 +67,8 @@ pub(super) struct Known {
     pub sample: Sample,
     /// Keys without a row that stay in the cache, and so keep their tags.
     pub left_behind: Index,
+    /// Of a narrowed read: some keys that it had rows of and was not asked for.
+    pub strays: HashSet<Vec<u8>>,
 }
 
 /// What a complete refresh leaves.
@@ -86,6 +88,7 @@ impl Known {
             tags: Index::new(),
             sample: Sample::of(64),
             left_behind: Index::new(),
+            strays: HashSet::new(),
         }
     }
 }

@@ -19,7 +19,7 @@ use super::refresh::{Effect, Known, Refresh};
 use super::session::Session;
 use super::writer::Writer;
 use crate::cache::{Stroke, Survey};
-use crate::model::{Entries, Job, Lookup, Reason, Result};
+use crate::model::{Entries, Errand, Job, Lookup, Purge, Reason, Result, Span};
 use crate::state::{Claim, State};
 
 /// The least time between two rounds, so that a storm of purges costs the source few queries.
@@ -225,7 +225,8 @@ impl Session<'_> {
         lookup: Option<&Lookup>,
     ) -> Result<Vec<&'k [u8]>> {
         // Where the query cannot be narrowed, each piece would read all of it.
-        let size = if lookup.is_some() || self.job.is_local() { PIECE } else { usize::MAX };
+        let size =
+            if lookup.is_some() || self.job.span() == Some(Span::Key) { PIECE } else { usize::MAX };
         let mut all = Vec::from_iter(keys);
         // In the order of their ids, a piece's rows mostly lie together in the table.
         all.sort_unstable_by_key(|(key, _)| (key.len(), *key));
@@ -255,7 +256,19 @@ impl Session<'_> {
             ..self.refresh(Effect::Write(writer), &counts)
         };
         let known = refresh.load_only(&keys, lookup, known).await?;
-        Ok(names().filter(|key| !known.keys.has_seen(key)).collect())
+        let rowless = Vec::from_iter(names().filter(|key| !known.keys.has_seen(key)));
+        if self.job.span() == Some(Span::Key) && !rowless.is_empty() && !known.strays.is_empty() {
+            // A database that ignores case may have counted the changed row under another spelling.
+            let keys =
+                known.strays.into_iter().filter_map(|key| String::from_utf8(key).ok()).collect();
+            self.state
+                .log_errand(
+                    &Purge::errand(Errand::Change, &self.job.name, keys, Utc::now()),
+                    Utc::now(),
+                )
+                .await?;
+        }
+        Ok(rowless)
     }
 }
 

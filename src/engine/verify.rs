@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use super::Engine;
 use crate::config::{Level, Problem};
 use crate::model::{Error, Expiry, Job, Renderer, Retry, same_columns};
-use crate::source::changes::{Finding, Gravity};
+use crate::source::changes::{Finding, Gravity, Usage};
 use crate::state::State;
 
 #[derive(Default)]
@@ -27,6 +27,7 @@ impl Engine {
             [
                 join_all(jobs.map(|job| self.verify_job(job))).await.concat(),
                 self.verify_log(name).await,
+                self.verify_slots(name).await,
             ]
             .concat()
         });
@@ -111,6 +112,30 @@ impl Engine {
             .into_iter()
             .map(problem)
             .collect()
+    }
+
+    /// A warning for each slot that nobody reads and no job has a use for.
+    async fn verify_slots(&self, source: &str) -> Vec<(Retry, Problem)> {
+        let slot_of = |source: &str| self.sources[source].slot(&self.catalog.namespace);
+        let Some(mut slot) = slot_of(source) else { return Vec::new() };
+        let used = Vec::from_iter(
+            self.followers().filter_map(|(source, _)| Some(slot_of(source)?.name().to_owned())),
+        );
+        let mut unused = slot.all().await.unwrap_or_default();
+        slot.close().await;
+        unused.retain(|usage| usage.reader.is_none() && !used.contains(&usage.slot));
+        let warning = |Usage { slot, .. }| {
+            let error = Error::permanent(format!("source `{source}`: the slot {slot} holds back WAL, and no job follows it"))
+            .help(format!("unless it is another installation's, drop it with `preheat slot drop {source} --name {slot}`"));
+            (
+                error.retry,
+                Problem {
+                    level: Level::Warning,
+                    ..self.problem(&format!("sources.{source}"), error)
+                },
+            )
+        };
+        unused.into_iter().map(warning).collect()
     }
 
     async fn verify_job(&self, job: &Job) -> Vec<(Retry, Problem)> {

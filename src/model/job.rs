@@ -6,7 +6,7 @@ use chrono_tz::Tz;
 
 use super::{
     Backup, Cursor, Expiry, Filter, Followed, HoldFor, Lookup, Method, Peak, Place, Query,
-    Schedule, Template, Time, Tracking, Twin,
+    Schedule, Span, TableName, Template, Time, Tracking, Twin,
 };
 
 #[derive(Clone, Debug)]
@@ -63,7 +63,7 @@ impl Job {
     /// The tables in its `follow`.
     pub fn followed(&self) -> &[Followed] {
         match self.tracking.as_deref() {
-            Some(Tracking { method: Method::Follow(tables), .. }) => tables,
+            Some(Tracking { method: Method::Follow { tables, .. }, .. }) => tables,
             _ => &[],
         }
     }
@@ -75,9 +75,16 @@ impl Job {
         }
     }
 
-    /// Whether a changed row of its query changes one key, which the query can be narrowed to.
-    pub fn is_local(&self) -> bool {
-        self.tracking.as_ref().is_some_and(|tracking| tracking.is_local)
+    /// What the query reads beside the tables that it follows.
+    pub fn unfollowed(&self) -> &[TableName] {
+        match self.tracking.as_deref() {
+            Some(Tracking { method: Method::Follow { others, .. }, .. }) => others,
+            _ => &[],
+        }
+    }
+
+    pub fn span(&self) -> Option<Span> {
+        self.tracking.as_ref().map(|tracking| tracking.span)
     }
 
     /// What goes when one of its keys is purged.

@@ -10,7 +10,16 @@ use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Token, Tokenizer};
 
 use super::query::{column_name, first_select};
-use super::{Dialect, Query};
+use super::{Dialect, Query, TableName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rivalry {
+    None,
+    /// One row can push another out of the result.
+    ForPlaces,
+    /// One row can change what another holds.
+    ForValues,
+}
 
 /// All names are in lower case, but for those of columns.
 pub struct Lineage {
@@ -35,8 +44,8 @@ impl Lineage {
         Self { words: words.collect(), select }
     }
 
-    /// Whether rows compete only with those that have the same `columns`, if at all.
-    pub fn is_local(&self, columns: &[String]) -> bool {
+    /// How rows with other `columns` compete with each other.
+    pub fn rivalry(&self, columns: &[String]) -> Rivalry {
         let groups_by_all = |words: &[String]| {
             let list =
                 Vec::from_iter(words.iter().take_while(|it| !matches!(&***it, ")" | "order")));
@@ -44,7 +53,7 @@ impl Lineage {
                 self.origin(output).is_some_and(|(_, name)| list.contains(&&name.to_lowercase()))
             })
         };
-        let (mut open, mut in_select_list) = (Vec::new(), false);
+        let (mut open, mut in_select_list, mut rivalry) = (Vec::new(), false, Rivalry::None);
         for (at, word) in self.words.iter().enumerate() {
             let rest = Vec::from_iter(self.words[at + 1..].iter().take(3).map(String::as_str));
             match (word.as_str(), &rest[..]) {
@@ -58,34 +67,70 @@ impl Lineage {
                 _ if open.contains(&true) => {}
                 ("over", ["(", "partition", "by"]) | ("distinct", ["on", "(", ..])
                     if groups_by_all(&self.words[at + 3..]) => {}
-                ("over" | "limit" | "offset" | "fetch" | "rollup" | "cube" | "recursive", _)
-                | ("distinct", ["on", ..]) => {
-                    return false;
+                ("over" | "rollup" | "cube" | "recursive", _) | ("distinct", ["on", ..]) => {
+                    return Rivalry::ForValues;
                 }
+                ("limit" | "offset" | "fetch", _) => rivalry = Rivalry::ForPlaces,
                 _ => {}
             }
         }
-        true
+        rivalry
     }
 
-    /// The column of `table` that the query returns as `output`. Only the table that `is_main` is
-    /// taken to be behind a view or a subquery.
-    pub fn column(&self, table: &str, output: &str, is_main: bool) -> Option<String> {
-        let table = table.to_lowercase();
+    /// The column of `table` that the query returns as `output`. What is behind a view, a CTE or a
+    /// subquery is never traced.
+    pub fn column(&self, table: &str, output: &str) -> Option<String> {
         let (qualifier, name) = self.origin(output)?;
-        let sources = self.sources();
-        let fits = match sources.iter().find(|(name, _)| name.as_ref() == Some(&table)) {
-            Some((_, alias)) => qualifier.is_none_or(|qualifier| qualifier == *alias),
-            None => {
-                let is_hidden = self.select.is_none()
-                    || self.mentions(&table) == 0
-                    || self.words.first().is_some_and(|word| word == "with")
-                    || sources.iter().any(|(name, _)| name.is_none());
-                let is_alias = |pair: &[String]| pair[0] == "as" && pair[1] == name.to_lowercase();
-                is_main && is_hidden && !self.words.windows(2).any(is_alias)
-            }
+        let (_, alias) =
+            self.sources().into_iter().find(|(name, _)| *name == Some(table.to_lowercase()))?;
+        (self.mentions(table) == 1 && qualifier.is_none_or(|qualifier| qualifier == alias))
+            .then_some(name)
+    }
+
+    /// The tables and views that it reads, as far as they follow a `FROM` or a `JOIN`.
+    pub fn tables(&self) -> Vec<TableName> {
+        let is_cte = |name: &String| {
+            self.words
+                .windows(2)
+                .any(|pair| matches!(&*pair[0], "with" | "recursive") && pair[1] == *name)
+                || self
+                    .words
+                    .windows(3)
+                    .any(|three| three[0] == *name && three[1] == "as" && three[2] == "(")
         };
-        (fits && self.mentions(&table) <= 1).then_some(name)
+        let (mut tables, mut has_select) = (Vec::new(), vec![false]);
+        for (at, word) in self.words.iter().enumerate() {
+            match &**word {
+                "(" => has_select.push(false),
+                ")" => _ = has_select.pop(),
+                "select" => has_select.last_mut().into_iter().for_each(|has| *has = true),
+                // Not as in `extract(year from t)` or `is distinct from`.
+                "from" if has_select.last() != Some(&true) || self.before(at) == "distinct" => {}
+                "from" | "join" => tables.extend(self.table_at(at + 1)),
+                _ => {}
+            }
+        }
+        tables.extend(
+            self.sources()
+                .into_iter()
+                .filter_map(|(name, _)| Some(TableName { schema: None, name: name? })),
+        );
+        let mut seen = std::collections::HashSet::new();
+        tables.retain(|table| !is_cte(&table.name) && seen.insert(table.name.clone()));
+        tables
+    }
+
+    fn table_at(&self, at: usize) -> Option<TableName> {
+        let (schema, name, next) = match &self.words[at..] {
+            [schema, dot, name, rest @ ..] if dot == "." => {
+                (Some(schema.clone()), name, rest.first())
+            }
+            [name, rest @ ..] => (None, name, rest.first()),
+            [] => return None,
+        };
+        let is_table = !matches!(&**name, "(" | "lateral" | "only" | "dual")
+            && next.is_none_or(|next| next != "(");
+        is_table.then(|| TableName { schema, name: name.clone() })
     }
 
     /// Whether the query returns something for every row of `table`, and reads nothing else.
@@ -131,7 +176,9 @@ impl Lineage {
             [&first.relation].into_iter().chain(first.joins.iter().map(|join| &join.relation))
         });
         let source = |factor: &TableFactor| match factor {
-            TableFactor::Table { name, alias, .. } => {
+            TableFactor::Table { name, alias, args: None, .. }
+                if alias.as_ref().is_none_or(|alias| alias.columns.is_empty()) =>
+            {
                 let alias = alias.as_ref().map(|alias| alias.name.value.to_lowercase());
                 (last_part(name), alias.or(last_part(name)).unwrap_or_default())
             }
@@ -141,7 +188,8 @@ impl Lineage {
     }
 
     /// How often `table` stands where a table can.
-    fn mentions(&self, table: &str) -> usize {
+    pub fn mentions(&self, table: &str) -> usize {
+        let table = table.to_lowercase();
         let is_mention = |at: &usize| {
             self.words[*at] == table
                 && self.words.get(at + 1).is_none_or(|next| next != ".")
@@ -169,7 +217,7 @@ mod tests {
 
     #[test]
     fn rows_that_can_push_other_keys_out_are_not_local() {
-        let is_local = |sql: &str| of(sql).is_local(&["k".into()]);
+        let is_local = |sql: &str| of(sql).rivalry(&["k".into()]) == Rivalry::None;
         for sql in [
             "select k, 'limit' from t where a order by b",
             "select k, sum(a) from t group by k",
@@ -198,6 +246,16 @@ mod tests {
     }
 
     #[test]
+    fn the_tables_are_listed_without_ctes_and_functions() {
+        let sql = "with w as (select * from shop.a), x as (select 1) select extract(year from at), (select 1 from b) \
+        from w, c join d on 1 is distinct from e join x on true join unnest(f) g on true";
+        assert_eq!(
+            Vec::from_iter(of(sql).tables().iter().map(ToString::to_string)),
+            ["shop.a", "b", "d", "c"]
+        );
+    }
+
+    #[test]
     fn a_column_is_traced_only_to_the_table_that_it_surely_comes_from() {
         for (sql, main, other) in [
             ("select id from t", Some("id"), None),
@@ -205,8 +263,10 @@ mod tests {
             ("select x.code as id from t x join u on u.of = x.code", Some("code"), None),
             ("select u.of as id from t join u on u.of = t.code", None, Some("of")),
             ("select u.*, t.a from t, u", None, Some("id")),
-            ("select id from a_view", Some("id"), None),
-            ("with w as (select * from t) select id from w", Some("id"), None),
+            ("select id from a_view", None, None),
+            ("with w as (select * from t) select id from w", None, None),
+            ("select u.id from u join (select of from t) x on x.of = u.id", None, Some("id")),
+            ("select id from t x (other, id)", None, None),
             ("select id, (select count(*) from u where u.of = t.id) from t", Some("id"), None),
             ("select id, (select count(*) from t where t.of = u.id) from u", None, Some("id")),
             ("select lower(id) as id from t", None, None),
@@ -215,7 +275,7 @@ mod tests {
             ("select id from t where a > (select avg(a) from t)", None, None),
         ] {
             let lineage = of(sql);
-            let traced = [lineage.column("t", "id", true), lineage.column("u", "id", false)];
+            let traced = ["t", "u"].map(|table| lineage.column(table, "id"));
             assert_eq!(traced.each_ref().map(Option::as_deref), [main, other], "{sql}");
         }
     }

@@ -37,7 +37,7 @@ pub use history::{Filled, History, LastRun, Loss, Place, Settled};
 pub use hold::{Hold, HoldFor, Removal, Verdict};
 pub use job::{Job, KeyType, RedisType};
 pub use key_query::KeyQuery;
-pub use lineage::Lineage;
+pub use lineage::{Lineage, Rivalry};
 pub use lookup::{Backup, Lookup, Twin, body, same_columns};
 pub use peak::{Begins, Occasion, Peak};
 pub use purge::{Actor, Errand, Mode, Purge, Purged, Reach, Role, Selector, tagging};
@@ -49,7 +49,7 @@ pub use sample::Sample;
 pub use schedule::{Beat, Pause, Schedule};
 pub use shape::foreign_shape;
 pub use template::Template;
-pub use tracking::{Cursor, Followed, Method, Route, TableName, Touched, Tracking};
+pub use tracking::{Cursor, Followed, Method, Route, Span, TableName, Touched, Tracking};
 pub use window::{Bound, Mark, Window};
 pub use words::Words;
 

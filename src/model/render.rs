@@ -84,7 +84,7 @@ impl Renderer {
     pub fn render(
         &self,
         row: Row<'_>,
-        wanted: impl Fn(&[u8]) -> bool,
+        wanted: impl FnOnce(&[u8]) -> bool,
         out: &mut Entries,
     ) -> Result<bool> {
         let added = self.write_entry(row, wanted, out)?;
@@ -115,7 +115,7 @@ impl Renderer {
     fn write_entry(
         &self,
         row: Row<'_>,
-        wanted: impl Fn(&[u8]) -> bool,
+        wanted: impl FnOnce(&[u8]) -> bool,
         out: &mut Entries,
     ) -> Result<bool> {
         out.try_push(|words| {

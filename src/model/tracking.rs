@@ -11,14 +11,28 @@ use super::{Error, Template, closest, columns_named};
 #[derive(Clone, Debug)]
 pub struct Tracking {
     pub method: Method,
-    /// Whether a row of the query bears on its own key alone, and that key can be read by itself.
-    pub is_local: bool,
+    pub span: Span,
+}
+
+/// What a changed row of the query calls for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Span {
+    /// A read of its own key.
+    Key,
+    /// The same by `lookup`, if the key is cached. Which keys the query has is left to full runs.
+    CachedKey,
+    /// A full run.
+    Job,
 }
 
 #[derive(Clone, Debug)]
 pub enum Method {
     /// By the database's log.
-    Follow(Vec<Followed>),
+    Follow {
+        tables: Vec<Followed>,
+        /// What else the query reads.
+        others: Vec<TableName>,
+    },
     Cursor(Cursor),
 }
 

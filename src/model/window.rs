@@ -8,7 +8,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use chrono::{DateTime, NaiveDateTime, TimeDelta};
+use chrono::{DateTime, Days, NaiveDate, NaiveDateTime, TimeDelta};
 use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,12 @@ impl Mark {
         match (instant, self.time()) {
             (Ok(instant), _) => instant > now + TICK,
             (_, Some((local, _))) => local.and_utc() > now + TimeDelta::hours(14),
-            _ => text == "infinity",
+            _ => {
+                text == "infinity"
+                    || text
+                        .parse()
+                        .is_ok_and(|date: NaiveDate| date > now.date_naive() + Days::new(1))
+            }
         }
     }
 

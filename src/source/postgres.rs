@@ -216,7 +216,7 @@ impl Session {
         }
         let row = self
             .ask(format!(
-                "select typbasetype::int8, typelem::int8, typoutput = 'array_out'::regproc, ascii(typdelim::text)
+                "select typbasetype::int8, typelem::int8, typoutput = 'array_out'::regproc, ascii(typdelim::text), typcategory = 'S'
                  from pg_catalog.pg_type where oid = {oid}"
             ))
             .await?;
@@ -227,6 +227,8 @@ impl Session {
         } else if is_array {
             let element = Box::pin(self.form(element as u32)).await?;
             Ok(Form::Array { element: Box::new(element), delimiter: delimiter as u8 })
+        } else if row.try_get(4)? {
+            Ok(Form::String)
         } else {
             Ok(Form::Text)
         }
@@ -239,7 +241,7 @@ pub(super) fn class(oid: u32, form: &Form) -> Class {
         (21, _) => Class::Integer { bits: 16 },
         (23, _) => Class::Integer { bits: 32 },
         (1700, _) => Class::Exact,
-        (25 | 1043, _) => Class::Text,
+        (25 | 1043, _) | (_, Form::String) => Class::Text,
         (2950, _) => Class::Uuid,
         (1082, _) => Class::Date,
         (17, _) => Class::Bytes,

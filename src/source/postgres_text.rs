@@ -52,6 +52,8 @@ pub(super) enum Form {
     /// A date and a time, with an offset of `+00` if it is an instant.
     Timestamp,
     Text,
+    /// Text that may have an equality of its own, as `citext` does.
+    String,
     Array {
         element: Box<Form>,
         delimiter: u8,
@@ -81,7 +83,7 @@ impl Form {
             Self::Bool => (if text == b"t" { b"true" } else { b"false" }, Kind::Json),
             // The others are NaN and the infinities.
             Self::Number if text.last().is_some_and(u8::is_ascii_digit) => (text, Kind::Json),
-            Self::Number | Self::Text => (text, Kind::Text),
+            Self::Number | Self::Text | Self::String => (text, Kind::Text),
             Self::Json => (text, Kind::Json),
             Self::Bytes => return write_bytes(text, out),
             Self::Date | Self::Timestamp => return self.write_time(text, out),

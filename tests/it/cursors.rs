@@ -26,7 +26,7 @@ fn time(kind: Kind) -> &'static str {
 fn rows_with_a_higher_an_equal_or_a_somewhat_earlier_time_are_all_found() {
     for kind in KINDS {
         let scene = Scene::new(
-            items(kind, 9, time(kind), "'2020-01-01 12:00:00'"),
+            items(kind, 300, time(kind), "'2020-01-01 12:00:00'"),
             &format!("{JOB}overlap = '1s'"),
         );
         let set = |id: u32, name: &str, at: &str| {
@@ -37,7 +37,13 @@ fn rows_with_a_higher_an_equal_or_a_somewhat_earlier_time_are_all_found() {
         set(1, "higher", "2020-01-01 12:30:00");
         let event = events.next().unwrap();
         assert_eq!((&event["reason"], &event["keys"]), (&json!("change"), &json!(["item:1"])));
+        scene.change(
+            "update items set name = 'bulk', at = '2020-01-01 12:30:00' where id > 100",
+            "item:300",
+            Some("bulk"),
+        );
         set(9, "a slip", "2999-01-01 00:00:00");
+        set(6, "another", "2021-01-01 00:00:00");
         // By then the position has moved up to the highest time.
         std::thread::sleep(std::time::Duration::from_millis(2500));
         scene.database.sql("update items set name = 'too old' where id = 8");
@@ -46,9 +52,9 @@ fn rows_with_a_higher_an_equal_or_a_somewhat_earlier_time_are_all_found() {
         set(3, "late", "2020-01-01 12:29:59");
 
         let scene = scene.restart(|database| {
-            database.sql("insert into items values (10, 'meanwhile', '2020-01-01 12:30:00'); delete from items where id = 7");
+            database.sql("insert into items values (400, 'meanwhile', '2020-01-01 12:30:00'); delete from items where id = 7");
         });
-        scene.expect("item:10", Some("meanwhile"));
+        scene.expect("item:400", Some("meanwhile"));
         assert_eq!(
             ["item:7", "item:8"].map(|key| scene.redis.get(key).unwrap()),
             ["item 7", "item 8"],

@@ -290,7 +290,12 @@ fn what_the_log_cannot_tell_takes_a_full_run() {
 fn many_changes_to_a_key_cost_few_reads_and_a_huge_transaction_one_run() {
     let database = published_items(Kind::Postgres, 12_000);
     let queries = database.count_queries("items", 0.2);
-    let scene = Scene::new(database, &NAMES.replace("from items", "from counted"));
+    let scene = Scene::new(
+        database,
+        &NAMES
+            .replace("from items", "from counted")
+            .replace("['items']", "[{ table = 'items', columns.id = 'id' }]"),
+    );
     let before = queries();
     let updates = (1..=2000).map(|n| format!("update items set name = '{n}' where id = 1;"));
     let began = std::time::Instant::now();
@@ -394,4 +399,71 @@ fn changes_flow_during_another_process_s_run_and_wait_out_a_pause() {
     assert_eq!(scene.redis.get("item:1").unwrap(), "new");
     scene.api.post("/v1/jobs/items/resume", 200);
     scene.expect("item:1", Some("later"));
+}
+
+#[test]
+fn nothing_is_guessed_behind_a_view_or_a_subquery_and_what_is_not_followed_is_named() {
+    let database = Database::with_items(Kind::Postgres, 5);
+    database.sql(
+        "create table sales (id int primary key, item int); create table notes (id int);
+         create view ranked as select id, rank() over (order by name) as name from items",
+    );
+    database.publish("items, sales");
+    let job = |name: &str, query: &str, follow: &str| {
+        format!(
+            "[jobs.{name}]\nquery = '{query}'\nkey = '{name}:{{id}}'\nvalue = '{{name}}'\nttl = '1h'\nfollow = {follow}\n"
+        )
+    };
+    let sold = "select i.id, s.name from items i join (select item, count(*) as name from sales group by 1) s on s.item = i.id left join notes on false";
+    let rank = "select id, rank() over (order by name) as name from items";
+    let jobs = [
+        job("sold", sold, "['sales', 'items']"),
+        job("viewed", "select * from ranked", "['items']"),
+        job("joined", "select i.id, r.name from items i join ranked r using (id)", "['items']"),
+        job(
+            "next",
+            "select a.id, b.name from items a join items b on b.id = a.id - 1",
+            "[{ table = 'items', columns.id = 'id' }]",
+        ),
+        job("looked", rank, "['items']")
+            + &format!("lookup = 'select * from ({rank}) r where id = :id'"),
+    ];
+    let scene = Scene::new(database, &jobs.concat());
+    scene
+        .project
+        .run(&["check", "--connect"])
+        .expect(0)
+        .says("no change is seen to the table `notes`")
+        .says("through the view `ranked`");
+    scene.change(
+        "insert into sales values (9, 1); update items set name = 'last' where id = 1",
+        "sold:1",
+        Some("1"),
+    );
+    for (key, value) in
+        [("viewed:2", "1"), ("joined:2", "1"), ("next:2", "last"), ("looked:2", "1")]
+    {
+        scene.expect(key, Some(value));
+    }
+}
+
+#[test]
+fn a_row_reaches_the_key_that_the_database_takes_for_equal() {
+    for kind in KINDS {
+        let database = Database::new(kind);
+        let text = if kind == Kind::Postgres { "citext" } else { "varchar(9)" };
+        database.sql(if kind == Kind::Postgres { "create extension citext" } else { "" });
+        database.sql(&format!(
+            "create table users (name {text} primary key); create table orders (id int, who {text}, primary key (id, who));
+             insert into users values ('Bob'); insert into orders values (1, 'Bob')"
+        ));
+        database.publish("users, orders");
+        let scene = Scene::new(
+            database,
+            "[jobs.users]\nquery = 'select u.name, count(*) as n from users u join orders o on o.who = u.name group by u.name'
+             key = 'user:{name}'\nvalue = '{n}'\nttl = '1h'\nfollow = ['users', { table = 'orders', columns.name = 'who' }]",
+        );
+        scene.change("insert into orders values (2, 'bob')", "user:Bob", Some("2"));
+        assert_eq!((scene.redis.keys().len(), scene.triggers("users").len()), (1, 1));
+    }
 }

@@ -33,7 +33,9 @@ fn mend(database: &Database, project: &Project) -> String {
             return said;
         }
         for rest in check.expect(78).text().split("run `").skip(1) {
-            database.sql(rest.split_once(";`").unwrap().0);
+            // The advice about the whole server would reach other tests.
+            let sql = rest.split_once(";`").unwrap().0;
+            database.sql(if sql.contains("max_slot_wal_keep_size") { "" } else { sql });
         }
     }
     panic!("the remedies did not help:\n{said}");
@@ -54,7 +56,7 @@ fn check_gives_the_statements_that_let_postgresql_be_followed() {
     );
     let said = mend(&database, &project);
     for sql in [
-        "create publication preheat for table items, \"Tags\", notes;",
+        "replica identity full; create publication preheat for table items, \"Tags\", notes;",
         "alter role \"web-app\" replication;",
         "alter table \"Tags\" replica identity full;",
         "alter table notes replica identity full;",
@@ -298,4 +300,64 @@ fn of_two_daemons_one_follows_and_the_other_takes_over_when_it_freezes() {
     scene.daemon.signal("CONT");
     wait_for("the first to stand back", || scene.api.get("/v1/jobs/items")["changes"].is_null());
     scene.change("update items set name = 'newer'", "item:1", Some("newer"));
+}
+
+#[test]
+fn a_binary_log_that_was_reset_is_not_taken_for_the_old_one() {
+    let database = Database::private(Kind::Mysql, &[]).and_items(3);
+    let is_mariadb = database.sql("select version()").contains("MariaDB");
+    let reset = if is_mariadb { "reset master;" } else { "reset binary logs and gtids;" };
+    database.sql(reset);
+    let scene = Scene::new(database, NAMES);
+    scene.change("update items set name = 'item a' where id = 1", "item:1", Some("item a"));
+    // The stored position is then the end of another transaction.
+    let scene =
+        scene.restart(|database| {
+            drop(database.sql(&format!(
+                "do sleep(1); {reset} update items set name = 'item b' where id = 1"
+            )))
+        });
+    scene.expect("item:1", Some("item b"));
+    scene.change("update items set name = 'item c'", "item:1", Some("item c"));
+    scene.change(
+        &format!("{reset} update items set name = 'item d' where id = 1"),
+        "item:1",
+        Some("item d"),
+    );
+}
+
+#[test]
+fn statements_that_change_values_without_a_row_in_the_log_bring_a_full_run() {
+    let database = Database::new(Kind::Postgres);
+    database.sql("create type mood as enum ('a', 'b'); create table items (id int primary key, name mood); insert into items values (1, 'a')");
+    database.publish("items");
+    let scene = Scene::new(database, NAMES);
+    scene.change("alter type mood rename value 'a' to 'c'", "item:1", Some("c"));
+    scene.change("alter table items alter name type mood using 'b'", "item:1", Some("b"));
+    let unseen = "alter publication preheat drop table items; update items set name = 'c'; alter publication preheat add table items";
+    scene.change(unseen, "item:1", Some("c"));
+}
+
+#[test]
+fn a_remedy_keeps_a_table_with_a_list_of_columns_writable_and_a_forgotten_slot_is_named() {
+    let (database, redis) = (Database::new(Kind::Postgres), Redis::start());
+    database.sql(
+        "create table items (id int primary key, name text not null, secret text); insert into items values (1, 'a', '');
+         create publication preheat for table items (id, name)",
+    );
+    let project = Project::new(&database, &redis, &NAMES.replace("item:{id}", "item:{name}"));
+    assert!(mend(&database, &project).contains("replica identity using index"));
+    let scene = Scene::of(database, redis, project);
+    scene.change("update items set name = 'b'", "item:a", None);
+
+    let name = slot(&scene.database, "slot_name");
+    scene.daemon.stop();
+    scene.project.jobs(&crate::items());
+    wait_for("the slot to be free", || slot(&scene.database, "active") == "f");
+    scene
+        .project
+        .run(&["check", "--connect"])
+        .expect(0)
+        .says(&format!("preheat slot drop db --name {name}"));
+    scene.project.run(&["slot", "drop", "db", "--name", &name]).expect(0).says("dropped");
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use crate::engine::guard::{Keys, Want};
 use crate::engine::session::Session;
 use crate::engine::writer::Writer;
-use crate::model::{Entries, Lookup, Result};
+use crate::model::{Entries, Lookup, Result, Span};
 
 /// So many keys may always go at once, however few the job has.
 const FEW: usize = 100;
@@ -47,7 +47,7 @@ impl Session<'_> {
             let absent = names.into_iter().zip(is_cached).filter(|(_, is_cached)| !is_cached);
             uncached.extend(absent.filter_map(|(key, _)| keys.remove_entry(key)));
         }
-        uncached.retain(|_, _| self.job.is_local());
+        uncached.retain(|_, _| self.job.span() == Some(Span::Key));
         Ok(uncached)
     }
 

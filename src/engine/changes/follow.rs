@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use chrono::Utc;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 
+use super::OPENING;
 use super::queue::Queue;
 use crate::engine::Engine;
-use crate::model::{Job, Result, Retry, Touched};
+use crate::model::{Error, Job, Result, Retry, Touched};
 use crate::source::changes::{Gravity, Position, Stream};
 use crate::state::State;
 
@@ -74,7 +75,9 @@ impl Engine {
             // The slot is on record before it is made.
             queue.hand_over(&mut [], Utc::now(), &stored).await?;
         }
-        let mut stream = source.follow(namespace, state.id(), jobs, &stored.position).await?;
+        let opening = source.follow(namespace, state.id(), jobs, &stored.position);
+        let slow = "its log is not open yet; a new slot has to wait for every open transaction that has written";
+        let mut stream = self.with_notice(jobs, slow, opening).await.0?;
         let names = jobs.iter().map(|job| job.name.clone());
         let fingerprints = BTreeMap::from_iter(names.zip(stream.survey.fingerprints.clone()));
         let bookmark =
@@ -96,9 +99,15 @@ impl Engine {
             missed
         }));
         queue.hand_over(&mut missed, Utc::now(), &bookmark).await?;
+        for finding in
+            stream.survey.findings.iter().filter(|finding| finding.gravity == Gravity::Slowing)
+        {
+            let job = finding.job.map(|place| &jobs[place].name);
+            tracing::warn!(job, help = finding.error.help, "{}", finding.error);
+        }
         self.report_findings(jobs, &stream);
 
-        let outcome = relay(&mut stream, &mut queue, bookmark).await;
+        let outcome = self.relay(jobs, &mut stream, &mut queue, bookmark).await;
         if stream.is_lost() {
             (stored.position, stored.jobs) = (Position::default(), fingerprints);
             queue.hand_over(&mut [], Utc::now(), &stored).await?;
@@ -109,65 +118,83 @@ impl Engine {
 
     fn report_findings(&self, jobs: &[Arc<Job>], stream: &Stream) {
         for (place, job) in jobs.iter().enumerate() {
-            let findings =
-                || stream.survey.findings.iter().filter(|finding| finding.job == Some(place));
-            for slow in findings().filter(|finding| finding.gravity == Gravity::Slowing) {
-                tracing::warn!(
-                    job = job.name,
-                    help = slow.error.help,
-                    "job `{}`: {}",
-                    job.name,
-                    slow.error
-                );
-            }
-            let blinding = findings().find(|finding| finding.gravity == Gravity::Blinding);
+            let mut findings = stream.survey.findings.iter();
+            let blinding =
+                findings.find(|it| it.job == Some(place) && it.gravity == Gravity::Blinding);
             self.tracked.report(job, blinding.map(|finding| &finding.error));
         }
     }
-}
 
-/// Passes on what `stream` has, and confirms what the jobs have committed.
-async fn relay(stream: &mut Stream, queue: &mut Queue<'_>, mut bookmark: Bookmark) -> Result<()> {
-    // Positions that are stored, each with the version of the last keys before it.
-    let mut unconfirmed = VecDeque::from([(queue.last_waiting(), bookmark.position.clone())]);
-    let (mut ticks, mut stored_at, mut reviewed_at) =
-        (interval(TICK), Instant::now(), Instant::now());
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut is_stored = true;
-    loop {
-        let is_tick = tokio::select! {
-            biased;
-            _ = ticks.tick() => true,
-            news = stream.news() => news.map(|()| false)?,
-        };
-        let (mut touched, mut since) = (Vec::new(), None);
-        if let Some(haul) = stream.take().await? {
-            (touched, since, bookmark.position, is_stored) =
-                (haul.touched, haul.since, haul.position, false);
+    /// Does `work`, and reports `why` the jobs are waiting if that takes long. Returns whether it did.
+    async fn with_notice<T>(
+        &self,
+        jobs: &[Arc<Job>],
+        why: &str,
+        work: impl Future<Output = T>,
+    ) -> (T, bool) {
+        let mut work = std::pin::pin!(work);
+        if let Ok(outcome) = timeout(OPENING, &mut work).await {
+            return (outcome, false);
         }
-        if since.is_some() || !is_stored && stored_at.elapsed() >= QUIETLY {
-            let now = Utc::now();
-            queue
-                .hand_over(&mut touched, since.map_or(now, |since| since.min(now)), &bookmark)
-                .await?;
-            unconfirmed.push_back((queue.last_waiting(), bookmark.position.clone()));
-            (is_stored, stored_at) = (true, Instant::now());
-        }
-        if !is_tick {
-            continue;
-        }
-        queue.settle().await?;
-        while let Some((_, position)) =
-            unconfirmed.pop_front_if(|(version, _)| queue.has_served(*version))
-        {
-            stream.confirm(&position);
-        }
-        let age = reviewed_at.elapsed();
-        if age >= REVIEW || age >= DOUBT && stream.has_doubts() {
-            if !stream.is_current().await? {
-                return Ok(());
+        jobs.iter().for_each(|job| self.tracked.report(job, Some(&Error::passing(why))));
+        (work.await, true)
+    }
+
+    /// Passes on what `stream` has, and confirms what the jobs have committed.
+    async fn relay(
+        &self,
+        jobs: &[Arc<Job>],
+        stream: &mut Stream,
+        queue: &mut Queue<'_>,
+        mut bookmark: Bookmark,
+    ) -> Result<()> {
+        // Positions that are stored, each with the version of the last keys before it.
+        let mut unconfirmed = VecDeque::from([(queue.last_waiting(), bookmark.position.clone())]);
+        let (mut ticks, mut stored_at, mut reviewed_at) =
+            (interval(TICK), Instant::now(), Instant::now());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut is_stored = true;
+        loop {
+            let is_tick = tokio::select! {
+                biased;
+                _ = ticks.tick() => true,
+                news = stream.news() => news.map(|()| false)?,
+            };
+            let (mut touched, mut since) = (Vec::new(), None);
+            let hidden =
+                "a transaction is logged and does not show yet, as when it waits for a standby";
+            let (haul, was_slow) = self.with_notice(jobs, hidden, stream.take()).await;
+            if was_slow {
+                self.report_findings(jobs, stream);
             }
-            reviewed_at = Instant::now();
+            if let Some(haul) = haul? {
+                (touched, since, bookmark.position, is_stored) =
+                    (haul.touched, haul.since, haul.position, false);
+            }
+            if since.is_some() || !is_stored && stored_at.elapsed() >= QUIETLY {
+                let now = Utc::now();
+                queue
+                    .hand_over(&mut touched, since.map_or(now, |since| since.min(now)), &bookmark)
+                    .await?;
+                unconfirmed.push_back((queue.last_waiting(), bookmark.position.clone()));
+                (is_stored, stored_at) = (true, Instant::now());
+            }
+            if !is_tick {
+                continue;
+            }
+            queue.settle().await?;
+            while let Some((_, position)) =
+                unconfirmed.pop_front_if(|(version, _)| queue.has_served(*version))
+            {
+                stream.confirm(&position);
+            }
+            let age = reviewed_at.elapsed();
+            if age >= REVIEW || age >= DOUBT && stream.has_doubts() {
+                if !stream.is_current(&bookmark.position).await? {
+                    return Ok(());
+                }
+                reviewed_at = Instant::now();
+            }
         }
     }
 }

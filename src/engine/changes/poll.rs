@@ -11,12 +11,15 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::queue::Queue;
 use crate::engine::Engine;
-use crate::model::{Cursor, Error, Job, Mark, Renderer, Result, Touched, Window};
+use crate::model::{Cursor, Error, Job, Mark, Renderer, Result, Span, Touched, Window};
 use crate::source::Polling;
 use crate::state::State;
 
 /// How often it looks whether the job has dealt with a poll's keys.
 const TICK: Duration = Duration::from_millis(200);
+
+/// The highest rows do not move the position. One value that is far too high would hide all changes.
+const OUTLIERS: usize = 100;
 
 /// A cursor's position in the state database.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -124,7 +127,8 @@ impl<'a> Poller<'a> {
         let renderer =
             Renderer::bind(job, &polling.columns).map_err(|mut all| all.swap_remove(0).error)?;
         let bound = self.window.bound(began);
-        let (mut reading, mut top, mut name) = (polling.rows(&bound).await?, None, Vec::new());
+        let (mut reading, mut highest, mut name) =
+            (polling.rows(&bound).await?, Vec::new(), Vec::new());
         while let Some(rows) = reading.next().await? {
             for row in rows.iter() {
                 let cells = (0..polling.columns.len()).map(|column| row.cell(column));
@@ -137,7 +141,7 @@ impl<'a> Poller<'a> {
                 }
                 name.clear();
                 match job.filter {
-                    _ if !job.is_local() && job.lookup.is_none() => touched.note_whole(),
+                    _ if job.span() == Some(Span::Job) => touched.note_whole(),
                     Some(_) => renderer
                         .render_item(row, &mut name)
                         .into_iter()
@@ -146,10 +150,13 @@ impl<'a> Poller<'a> {
                     None => {}
                 }
             }
-            let mut marks =
-                Vec::from_iter(rows.iter()).into_iter().rev().map(|row| polling.mark(row));
-            top = marks.find(|mark| !mark.is_ahead_of(now)).or(top);
+            let marks = Vec::from_iter(rows.iter()).into_iter().rev().map(|row| polling.mark(row));
+            let last =
+                Vec::from_iter(marks.filter(|mark| !mark.is_ahead_of(now)).take(OUTLIERS + 1));
+            highest.splice(..0, last);
+            highest.truncate(OUTLIERS + 1);
         }
+        let top = highest.into_iter().nth(OUTLIERS);
         self.window.close(&bound, top, began, Instant::now());
         Ok(())
     }

@@ -35,7 +35,16 @@ pub struct Position {
     origin: String,
     /// Empty where offsets run through all files.
     file: String,
+    /// When the file was begun, or 0. After a reset, another has its name.
+    begun: u32,
     offset: u64,
+}
+
+impl Position {
+    /// For comparing two in one log. The number in a file's name can outgrow its digits.
+    fn order(&self) -> (usize, &str, u64) {
+        (self.file.len(), &self.file, self.offset)
+    }
 }
 
 /// Why a log is no longer read.
@@ -229,9 +238,13 @@ impl Stream {
         self.basket.take_doubt()
     }
 
-    /// Whether the tables and the server's settings are still as surveyed.
-    pub async fn is_current(&mut self) -> Result<bool> {
-        Ok(self.log.survey(&self.jobs).await? == self.survey)
+    /// Whether the tables and the server's settings are still as surveyed, and the log still has
+    /// the `position` of the last haul.
+    pub async fn is_current(&mut self, position: &Position) -> Result<bool> {
+        if let Log::Mysql(binlog) = &mut self.log {
+            self.is_lost = !patiently(binlog.reaches(position)).await?;
+        }
+        Ok(!self.is_lost && self.log.survey(&self.jobs).await? == self.survey)
     }
 
     pub async fn close(self) {

@@ -82,23 +82,39 @@ impl Survey {
         );
     }
 
+    /// Reports that the job reads `name` and does not follow it.
+    pub(super) fn unfollowed(&mut self, job: usize, name: &TableName, is_view: bool) {
+        let (lack, remedy) = match is_view {
+            true => (
+                "only the changes to tables in `follow` are seen through the view",
+                "list all of its tables, each with `columns` if its rows lead to one key",
+            ),
+            false => ("until a full run, no change is seen to the table", "add it to `follow`"),
+        };
+        self.report(job, Gravity::Advice, format!("{lack} `{name}`"), remedy.into());
+    }
+
     /// Makes `fact` part of the job's fingerprint.
     pub(super) fn depends_on(&mut self, job: usize, fact: &str) {
         self.fingerprints[job] = xxh3_64_with_seed(fact.as_bytes(), self.fingerprints[job]);
     }
 
-    /// The tap of the job at `place` on a table with these `columns`.
+    /// The tap of the job at `place` on a table with these `columns`. A query that `has_view` may
+    /// read the table in more ways than it shows.
     pub(super) fn tap<C: Clone>(
         &mut self,
         (place, job): (usize, &Job),
         Followed { table, route }: &Followed,
         columns: &[Column<C>],
+        has_view: bool,
     ) -> Tap<C> {
+        let route =
+            if has_view && matches!(route, Route::Inferred(_)) { &Route::Unknown } else { route };
         self.depends_on(place, &route.template().map(ToString::to_string).unwrap_or_default());
         let costs = format!("each change to `{table}` takes a full run");
         let map = |column: &str| {
             format!(
-                "if a column of it holds `{column}`, write {{ table = \"{table}\", columns = {{ {column} = \"…\" }} }}"
+                "if a column of it holds `{column}`, write {{ table = \"{table}\", columns = {{ {column} = \"…\" }} }}, once for each time that the query reads it"
             )
         };
         let named = job.filter.and(job.value.as_ref()).unwrap_or(&job.key).columns();

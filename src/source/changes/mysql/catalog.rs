@@ -66,7 +66,14 @@ pub(super) async fn survey(session: &mut Session, jobs: &[Arc<Job>]) -> Result<(
     check_server(&mut survey, flavour, setting);
     let mut tables = Vec::new();
     for (place, job) in jobs.iter().enumerate() {
-        let first = tables.len();
+        let (first, mut has_view) = (tables.len(), false);
+        for name in job.unfollowed() {
+            let is_view = describe(session, name.schema.as_deref(), &name.name)
+                .await?
+                .is_some_and(|it| it.is_view);
+            survey.unfollowed(place, name, is_view);
+            has_view |= is_view;
+        }
         for followed in job.followed() {
             let found =
                 describe(session, followed.table.schema.as_deref(), &followed.table.name).await?;
@@ -75,9 +82,9 @@ pub(super) async fn survey(session: &mut Session, jobs: &[Arc<Job>]) -> Result<(
                 continue;
             };
             survey.depends_on(place, &table.text);
-            tables.push(table.with(survey.tap((place, job), followed, &table.columns)));
+            tables.push(table.with(survey.tap((place, job), followed, &table.columns, has_view)));
         }
-        if setting("innodb_native_foreign_keys") != "OFF" && job.filter.is_none() {
+        if setting("innodb_native_foreign_keys") != "OFF" {
             add_cascades(session, &mut survey, &mut tables, first).await?;
         }
     }

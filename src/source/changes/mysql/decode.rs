@@ -102,7 +102,11 @@ impl Decoder {
                 }
             }
             Some(EventData::RotateEvent(next)) => {
-                (self.position.file, self.position.offset) = (next.name().into(), next.position());
+                (self.position.file, self.position.offset, self.position.begun) =
+                    (next.name().into(), next.position(), 0);
+            }
+            Some(EventData::FormatDescriptionEvent(_)) => {
+                self.position.begun = header.timestamp();
                 self.basket.pass(&self.position);
             }
             Some(EventData::IncidentEvent(_) | EventData::ExecuteLoadQueryEvent(_)) => {

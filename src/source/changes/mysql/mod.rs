@@ -53,7 +53,7 @@ impl Binlog {
 
     pub async fn probe(&mut self) -> Result<()> {
         let Some(end) = self.end().await? else { return Ok(()) };
-        if let Some(stream) = self.open(&end, fastrand::u64(..)).await? {
+        if let Some((stream, _)) = self.open(&end, fastrand::u64(..)).await? {
             _ = stream.close().await;
         }
         Ok(())
@@ -75,7 +75,12 @@ impl Binlog {
         });
         for position in [stored, &end].into_iter().filter(|position| position.origin == end.origin)
         {
-            if let Some(stream) = self.open(position, number).await? {
+            if let Some((stream, begun)) = self.open(position, number).await? {
+                // A stored one must come back as it is.
+                let position = &Position {
+                    begun: if position == stored { stored.begun } else { begun },
+                    ..position.clone()
+                };
                 let reading = decode::read(stream, self.layout.clone(), position.clone(), basket);
                 return Ok(Start {
                     position: position.clone(),
@@ -95,9 +100,12 @@ impl Binlog {
             else {
                 return Err(Error::permanent("the server does not say how much of its log shows"));
             };
-            // The number in a file's name can outgrow its digits.
-            return Ok((file.len(), file, offset.parse().unwrap_or(0))
-                >= (end.file.len(), &end.file, end.offset));
+            let shown = Position {
+                file: file.clone(),
+                offset: offset.parse().unwrap_or(0),
+                ..Position::default()
+            };
+            return Ok(shown.order() >= end.order());
         }
         let gtids = commits.iter().filter_map(|commit| match commit {
             Commit::Gtids(gtids) if !gtids.is_empty() => Some(&**gtids),
@@ -106,6 +114,10 @@ impl Binlog {
         let gtids = text_literal(Dialect::Mysql, &Vec::from_iter(gtids).join(","));
         Ok(self.ask(&format!("select gtid_subset({gtids}, @@global.gtid_executed)")).await?
             == [["1"]])
+    }
+
+    pub async fn reaches(&mut self, position: &Position) -> Result<bool> {
+        Ok(self.end().await?.is_some_and(|end| end.order() >= position.order()))
     }
 
     pub async fn close(self) {
@@ -133,7 +145,12 @@ impl Binlog {
                 .help("take binlog_do_db and binlog_ignore_db out of the server's options, and restart it"));
         }
         let offset = offset.parse().map_err(Error::permanent)?;
-        Ok(Some(Position { origin: self.layout.origin.clone(), file: file.clone(), offset }))
+        Ok(Some(Position {
+            origin: self.layout.origin.clone(),
+            file: file.clone(),
+            begun: 0,
+            offset,
+        }))
     }
 
     /// The transactions that MySQL may have logged, and does not show yet.
@@ -146,8 +163,12 @@ impl Binlog {
             .concat())
     }
 
-    /// The log from `position` on, unless the server no longer has that.
-    async fn open(&mut self, position: &Position, number: u64) -> Result<Option<BinlogStream>> {
+    /// The log from `position` on and when its file was begun; unless the server no longer has that.
+    async fn open(
+        &mut self,
+        position: &Position,
+        number: u64,
+    ) -> Result<Option<(BinlogStream, u32)>> {
         let options = self.options().await?;
         let request = BinlogStreamRequest::new(number as u32 | 1 << 31)
             .with_filename(position.file.as_bytes())
@@ -155,17 +176,17 @@ impl Binlog {
         let opening = async {
             let mut stream = Conn::new(options).await?.get_binlog_stream(request).await?;
             // The first event only repeats the position, and the second describes its file.
-            for _ in 0..2 {
-                stream.next().await.transpose()?;
-            }
-            Ok(stream)
+            stream.next().await.transpose()?;
+            let begun =
+                stream.next().await.transpose()?.map_or(0, |event| event.header().timestamp());
+            Ok(Some((stream, begun)).filter(|_| [0, begun].contains(&position.begun)))
         };
         match opening.await {
             Err(mysql_async::Error::Server(error)) if error.code == NO_SUCH_POSITION => Ok(None),
             Err(mysql_async::Error::Server(error)) if DENIED.contains(&error.code) => {
                 Err(self.denied())
             }
-            outcome => outcome.map(Some).map_err(explain),
+            outcome => outcome.map_err(explain),
         }
     }
 

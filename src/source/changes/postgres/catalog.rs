@@ -1,6 +1,6 @@
 //! Asking PostgreSQL whether it publishes what the jobs follow, and what to run if it does not.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use serde::Deserialize;
@@ -54,7 +54,15 @@ struct Table {
     is_logged: bool,
     is_published: bool,
     row_filter: Option<String>,
-    file: Option<u32>,
+    /// The columns that are published, where the server tells.
+    listed: Option<Vec<String>>,
+    /// Whether any publication has a list of its columns, which must cover its replica identity.
+    has_list: bool,
+    /// They change when it is rewritten, and when it is taken out of the publication and put back.
+    file: u32,
+    membership: Option<u32>,
+    /// Those of its columns' enums.
+    labels: Vec<String>,
     /// The columns that the log has of an old row.
     identity: Vec<String>,
     /// Each with its type, and whether it is generated.
@@ -71,15 +79,24 @@ pub(super) async fn survey(
     let settings: Settings = slot.ask(sql.replace("$publication", &publication)).await?;
     let (mut survey, mut layout, mut wanted) =
         (Survey::new(jobs.len()), Layout::default(), Vec::new());
+    // What has to come before a publication, or the applications' updates would fail in between.
+    let mut first = BTreeSet::new();
     for (place, job) in jobs.iter().enumerate() {
+        let mut has_view = false;
+        for name in job.unfollowed() {
+            let is_view =
+                tree(slot, &publication, name).await?.first().is_some_and(|root| root.kind == 'v');
+            survey.unfollowed(place, name, is_view);
+            has_view |= is_view;
+        }
         for followed in job.followed() {
             let tree = tree(slot, &publication, &followed.table).await?;
             let Some(root) = tree.first().filter(|root| matches!(root.kind, 'r' | 'p')) else {
                 survey.no_table(place, &followed.table, !tree.is_empty());
                 continue;
             };
-            let tap = survey.tap((place, job), followed, &columns(slot, root).await?);
-            survey.depends_on(place, &serde_json::json!(root.columns).to_string());
+            let tap = survey.tap((place, job), followed, &columns(slot, root).await?, has_view);
+            survey.depends_on(place, &serde_json::json!([root.columns, root.labels]).to_string());
             for table in &tree {
                 survey.depends_on(
                     place,
@@ -87,7 +104,9 @@ pub(super) async fn survey(
                         table.oid,
                         table.is_published,
                         table.row_filter,
-                        table.file
+                        table.listed,
+                        table.file,
+                        table.membership
                     ])
                     .to_string(),
                 );
@@ -95,6 +114,7 @@ pub(super) async fn survey(
             }
             for leaf in tree.iter().filter(|table| table.kind != 'p') {
                 check_table(&mut survey, &settings, &tap, root, leaf);
+                first.extend(leaf.identity.is_empty().then(|| full_identity(leaf) + "; "));
             }
             wanted.extend((!wanted.contains(&root.name)).then(|| root.name.clone()));
         }
@@ -104,7 +124,7 @@ pub(super) async fn survey(
             &settings.publication.as_ref().is_some_and(|it| it.has_every_action).to_string(),
         );
     }
-    check_server(&mut survey, &settings, &wanted);
+    check_server(&mut survey, &settings, &String::from_iter(first), &wanted);
     (layout.publication, layout.user) =
         (settings.publication.map_or(0, |it| it.oid), settings.user);
     Ok((survey, layout))
@@ -130,7 +150,7 @@ async fn columns(slot: &mut Slot, table: &Table) -> Result<Vec<Column<(String, F
     Ok(columns)
 }
 
-fn check_server(survey: &mut Survey, settings: &Settings, tables: &[String]) {
+fn check_server(survey: &mut Survey, settings: &Settings, first: &str, tables: &[String]) {
     let restart =
         |setting: String| format!("run `alter system set {setting};` and restart PostgreSQL");
     let Settings { wal_level, slots, publication_name: name, .. } = settings;
@@ -164,7 +184,7 @@ fn check_server(survey: &mut Survey, settings: &Settings, tables: &[String]) {
     survey.demand(
         settings.publication.is_some(),
         format_args!("the database has no publication {name}"),
-        format_args!("run `create publication {name}{tables};`"),
+        format_args!("run `{first}create publication {name}{tables};`"),
     );
     survey.demand(
         settings.publication.as_ref().is_none_or(|publication| publication.has_every_action),
@@ -194,6 +214,9 @@ fn check_table(
     let mut report = |gravity, lack: String, sql: String| {
         survey.report(tap.job, gravity, lack, format!("run `{sql};`"))
     };
+    let publish_whole = format!(
+        "alter publication {publication} drop table {name}; alter publication {publication} add table {name}"
+    );
     if !leaf.is_logged {
         report(
             Gravity::Blinding,
@@ -202,18 +225,26 @@ fn check_table(
         );
     } else if !leaf.is_published && settings.publication.is_some() {
         let name = if root.kind == 'p' { &root.name } else { name };
+        let first =
+            if leaf.identity.is_empty() { full_identity(leaf) + "; " } else { String::new() };
         report(
             Gravity::Blinding,
             format!("table {name} is not in the publication {publication}"),
-            format!("alter publication {publication} add table {name}"),
+            format!("{first}alter publication {publication} add table {name}"),
         );
     } else if let Some(filter) = &leaf.row_filter {
         report(
             Gravity::Blinding,
             format!("the publication {publication} has only the rows of {name} where {filter}"),
-            format!(
-                "alter publication {publication} drop table {name}; alter publication {publication} add table {name}"
-            ),
+            publish_whole,
+        );
+    } else if let Some(column) =
+        tap.columns.iter().map(|(name, _)| name).chain(&leaf.identity).find(|it| leaf.lacks(it))
+    {
+        report(
+            Gravity::Slowing,
+            format!("the publication {publication} leaves out the column `{column}` of {name}"),
+            publish_whole,
         );
     }
     let needs_old_rows = matches!(tap.effect, Effect::Keys(_));
@@ -232,5 +263,36 @@ fn check_table(
         }
         None => return,
     };
-    report(Gravity::Slowing, lack, format!("alter table {name} replica identity full"));
+    if !leaf.has_list {
+        return report(Gravity::Slowing, lack, full_identity(leaf));
+    }
+    let columns =
+        BTreeSet::from_iter(tap.columns.iter().map(|(name, _)| name).chain(&leaf.identity));
+    let columns =
+        Vec::from_iter(columns.iter().map(|name| format!("\"{}\"", name.replace('"', "\"\""))))
+            .join(", ");
+    let index = format!("identity_{}", leaf.oid);
+    let sql = format!(
+        "create unique index {index} on {name} ({columns}); alter table {name} replica identity using index {index}"
+    );
+    report(
+        Gravity::Slowing,
+        lack + "; every publication's list of its columns has to have those of the new one",
+        sql,
+    );
+}
+
+fn full_identity(table: &Table) -> String {
+    format!("alter table {} replica identity full", table.name)
+}
+
+impl Table {
+    /// Whether a list in the publication leaves out this column, unless that is generated.
+    fn lacks(&self, column: &String) -> bool {
+        let is_generated =
+            self.columns.iter().any(|(name, _, is_generated)| name == column && *is_generated);
+        self.has_list
+            && !is_generated
+            && self.listed.as_ref().is_some_and(|listed| !listed.contains(column))
+    }
 }

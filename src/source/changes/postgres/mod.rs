@@ -93,7 +93,7 @@ impl Wal {
         let config = config.with_start_lsn(Lsn(offset)).with_ack_lsn(Lsn(0));
         let mut client = ReplicationClient::connect(config).await.map_err(explain)?;
         patiently(async { client.wait_started().await.map_err(explain) }).await?;
-        let position = Position { origin, file: String::new(), offset };
+        let position = Position { origin, offset, ..Position::default() };
         let reading = decode::read(
             client,
             self.layout.clone(),

@@ -21,6 +21,8 @@ use crate::source::server::{self, Session as _};
 pub struct Slot {
     pub(super) server: Server,
     name: String,
+    /// What the name of every slot in its namespace starts with.
+    stem: String,
     session: Option<Session>,
 }
 
@@ -43,17 +45,15 @@ impl Slot {
     /// Slots are shared by all of a server's databases, so the name has a hash of the database's.
     /// It has nothing of the state database, since a slot must still be found when that is lost.
     pub(in crate::source) fn new(server: &Server, namespace: &str, source: &str) -> Self {
+        let fit = |letter: char| {
+            if letter.is_ascii_alphanumeric() { letter.to_ascii_lowercase() } else { '_' }
+        };
+        let clean = |text: &str| String::from_iter(text.chars().take(54).map(fit));
         let plain = format!("{namespace}_{source}");
         let hash = xxh3_64(format!("{plain}{}", server.address.expose().path()).as_bytes()) as u32;
-        let letters = plain.chars().take(54).map(|letter| match letter.is_ascii_alphanumeric() {
-            true => letter.to_ascii_lowercase(),
-            false => '_',
-        });
-        Self {
-            server: server.clone(),
-            name: format!("{}_{hash:08x}", String::from_iter(letters)),
-            session: None,
-        }
+        let (name, stem) =
+            (format!("{}_{hash:08x}", clean(&plain)), clean(&format!("{namespace}_")));
+        Self { server: server.clone(), name, stem, session: None }
     }
 
     pub fn name(&self) -> &str {
@@ -68,16 +68,14 @@ impl Slot {
 
     /// `None` if there is no such slot.
     pub async fn usage(&mut self) -> Result<Option<Usage>> {
-        let behind =
-            |lsn| format!("greatest(pg_wal_lsn_diff(pg_current_wal_lsn(), {lsn}), 0)::int8");
-        let (retained, lag) = (behind("restart_lsn"), behind("confirmed_flush_lsn"));
-        patiently(self.ask_about(&format!(
-            "json_build_object('slot', slot_name, 'retained_bytes', {retained}, 'lag_bytes', {lag},
-                'reader', (select application_name from pg_stat_activity where pid = active_pid),
-                'confirmed', case when restart_lsn is not null and to_jsonb(s) ->> 'wal_status' is distinct from 'lost'
-                    then pg_wal_lsn_diff(confirmed_flush_lsn, '0/0')::int8 end)"
-        )))
-        .await
+        let name = self.name.clone();
+        Ok(self.all().await?.into_iter().find(|usage| usage.slot == name))
+    }
+
+    /// Every slot of its database that has been made under its namespace.
+    pub async fn all(&mut self) -> Result<Vec<Usage>> {
+        let sql = include_str!("slots.sql").replace("$stem", &escaped(&self.stem));
+        patiently(self.ask(sql)).await
     }
 
     /// Drops it, whoever is reading it. Returns whether there was one.

@@ -6,7 +6,7 @@ with recursive tree as (
     select inhrelid, path || inhrelid from tree join pg_inherits on inhparent = tree.oid
 ), published as (
     -- Through JSON, since older servers lack some of the columns.
-    select c.oid, to_jsonb(t) ->> 'rowfilter' as row_filter
+    select c.oid, to_jsonb(t) ->> 'rowfilter' as row_filter, to_jsonb(t) -> 'attnames' as listed
     from pg_publication_tables t
     join pg_namespace n on n.nspname = t.schemaname
     join pg_class c on c.relnamespace = n.oid and c.relname = t.tablename
@@ -19,8 +19,15 @@ select coalesce(json_agg(json_build_object(
     'is_logged', c.relpersistence = 'p',
     'is_published', p.oid is not null,
     'row_filter', p.row_filter,
-    -- A partition that is published as its parent is truncated in silence, but gets another file.
-    'file', case when p.oid <> c.oid then c.relfilenode::int8 end,
+    'listed', p.listed,
+    'has_list', exists (select from pg_publication_rel r where prrelid = c.oid and to_jsonb(r) ->> 'prattrs' is not null),
+    'file', c.relfilenode::int8,
+    'membership', (
+        select r.oid::int8 from pg_publication_rel r join pg_publication b on b.oid = prpubid
+        where pubname = $publication and prrelid = c.oid),
+    'labels', array(
+        select enumlabel from pg_attribute join pg_enum on enumtypid = atttypid
+        where attrelid = c.oid and c.oid = path[1] order by attnum, enumsortorder),
     'identity', array(
         select attname from pg_attribute
         where attrelid = c.oid and attnum > 0 and not attisdropped and (c.relreplident = 'f' or exists (
