@@ -10,6 +10,8 @@ create table preheat_jobs (
     -- Until then someone is waiting for the lease, and the daemon leaves it to them.
     wanted_until bigint not null default 0,
     paused_until bigint not null default 0,
+    -- The run under the lease with this epoch is to stop.
+    cancelled    bigint not null default 0,
     -- When the lease was last taken or released, or the job paused or resumed.
     changed_at   bigint not null,
     -- 1 if keys may have changed without an event, so that one for the whole job is owed.
@@ -121,10 +123,10 @@ create table preheat_positions (
     position text not null
 );
 
--- Work that one daemon does for all.
-create table preheat_duties (
-    name       text   primary key,
-    -- Random for each process.
-    holder     bigint not null,
-    held_until bigint not null
+-- The daemons that are alive.
+create table preheat_daemons (
+    id          bigint primary key,
+    alive_until bigint not null,
+    -- 1 for the one that relays events and follows changes.
+    leads       bigint not null
 );

@@ -29,7 +29,8 @@
 //! | job | A query, the keys to make from its rows, and when to |
 //! | run | One pass of a job, which ends in a report |
 //! | source | A database that jobs read |
-//! | cache | A Redis node or Cluster that jobs write |
+//! | cache | A Redis node, primary or Cluster, or some Memcached servers, that jobs write |
+//! | copy | A job in one of its caches, which has a lease, a ledger and runs of its own |
 //! | entry | A key, and the value that it should have |
 //! | ledger | The keys that a job may have in its cache, and so the only ones that it removes |
 //! | lease | The right to write a job's keys, which one process has at a time |
@@ -48,6 +49,9 @@
 //! | hold | A mass removal that waits for a later run to agree |
 //!
 //! The library exists for the binary and its tests. The stable interface is the command line.
+
+// The futures of a purge nest deeper than the compiler follows by default.
+#![recursion_limit = "256"]
 
 pub mod api;
 pub mod cache;

@@ -5,6 +5,7 @@ mod changes;
 mod daemon;
 mod load;
 mod purge;
+mod resilience;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -22,7 +23,7 @@ const CHANGE_ONE_PER_CENT: &str = "
 const ROUNDS: usize = 3;
 
 fn main() {
-    let parts = ["load", "purge", "daemon", "bloom", "changes"];
+    let parts = ["load", "purge", "daemon", "bloom", "resilience", "changes"];
     let has = |word| std::env::args().any(|argument| argument == word);
     let wants = |part| has(part) || !parts.into_iter().any(has);
     let rows =
@@ -47,6 +48,9 @@ fn main() {
     }
     if wants("bloom") {
         bloom::run(&database, rows);
+    }
+    if wants("resilience") {
+        resilience::run(&database, rows);
     }
     if wants("changes") {
         changes::run(database, rows);

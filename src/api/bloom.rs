@@ -6,6 +6,7 @@ use axum::extract::{Path, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, ETAG, IF_NONE_MATCH};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{AppendHeaders, IntoResponse, Response};
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
@@ -37,9 +38,11 @@ pub(super) struct Added {
 
 impl Api {
     fn bloom_job(&self, name: &str) -> Result<&Job, Problem> {
-        let job = self.engine.catalog().job(name).ok_or_else(|| no_such_job(name))?;
+        let copies = self.engine.catalog().jobs.iter().filter(|job| job.answers_to(name));
+        let job =
+            self.engine.readiest(copies.map(|job| &**job)).ok_or_else(|| no_such_job(name))?;
         let other = || Problem::new(StatusCode::NOT_FOUND, format!("`{name}` is no bloom job"));
-        job.filter.map(|_| &**job).ok_or_else(other)
+        job.filter.map(|_| job).ok_or_else(other)
     }
 }
 
@@ -65,7 +68,11 @@ pub(super) async fn add(
     request: Body,
 ) -> Result<Json<Added>, Problem> {
     let (job, items) = (api.bloom_job(&name)?, items(request).await?);
-    api.engine.filter_add(job, &Vec::from_iter(items.iter().map(String::as_bytes))).await?;
+    let bytes = Vec::from_iter(items.iter().map(String::as_bytes));
+    let adds = Vec::from_iter(
+        api.engine.catalog().copies(&job.family).map(|copy| api.engine.filter_add(copy, &bytes)),
+    );
+    join_all(adds).await.into_iter().collect::<Result<(), _>>()?;
     Ok(Json(Added { added: items.len() }))
 }
 

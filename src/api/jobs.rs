@@ -6,12 +6,13 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use chrono::Utc;
 use futures_util::FutureExt;
+use futures_util::future::try_join_all;
 use serde::Deserialize;
 use utoipa::IntoParams;
 
 use super::{Api, JobView, Problem, Shared};
 use crate::config::parse_duration;
-use crate::model::{Actor, Error, Pause, Report, Result};
+use crate::model::{Actor, Error, Pause, Report, Result, Status};
 use crate::state::{Control, Target};
 
 impl Api {
@@ -41,7 +42,9 @@ impl Api {
     }
 
     async fn set_pause(&self, name: &str, pause: Option<Pause>) -> Result<Json<JobView>, Problem> {
-        self.state.pause(name, pause).await?;
+        for copy in self.engine.catalog().copies(name) {
+            self.state.pause(&copy.name, pause).await?;
+        }
         self.scheduler.look().await?;
         self.job_view(name).await.map(Json)
     }
@@ -78,7 +81,14 @@ pub(super) async fn runs(
     if !api.purger.knows_job(&name).await? {
         return Err(no_such_job(&name));
     }
-    Ok(Json(api.state.runs(&name).await?))
+    let mut runs = api.state.runs(&name).await?;
+    for copy in api.engine.catalog().copies(&name).filter(|copy| copy.name != name) {
+        runs.extend(api.state.runs(&copy.name).await?);
+    }
+    if runs.iter().any(|run| run.cache.is_some()) {
+        runs.sort_by_key(|run| std::cmp::Reverse(run.started_at));
+    }
+    Ok(Json(runs))
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -106,9 +116,19 @@ pub(super) async fn run(
         return Err(Problem::of(StatusCode::CONFLICT, paused));
     }
     api.control(if options.force { "forced run" } else { "run" }, &name, actor).await?;
-    let report = api.scheduler.run(&name, options.force).await?;
+    let mut reports = Vec::new();
+    for copy in api.engine.catalog().copies(&name) {
+        reports.push(api.scheduler.run(&copy.name, options.force).await?);
+    }
     Ok(match options.wait {
-        true => Json(report.await?).into_response(),
+        // Of several caches, it is that of the first whose run did not end `ok`.
+        true => Json(
+            try_join_all(reports)
+                .await?
+                .into_iter()
+                .min_by_key(|report| report.status == Status::Ok),
+        )
+        .into_response(),
         false => (StatusCode::ACCEPTED, Json(api.job_view(&name).await?)).into_response(),
     })
 }
@@ -159,7 +179,7 @@ pub(super) async fn resume(
     api.set_pause(&name, None).await
 }
 
-/// Cancels the daemon's run of a job, and stops its query.
+/// Cancels a job's run, in whichever process, and stops its query.
 #[utoipa::path(post, path = "/v1/jobs/{name}/cancel", params(("name" = String, Path)), responses((status = OK, body = JobView), (status = CONFLICT, body = Problem), (status = NOT_FOUND, body = Problem)))]
 pub(super) async fn cancel(
     State(api): Shared,
@@ -167,11 +187,13 @@ pub(super) async fn cancel(
     Path(name): Path<String>,
 ) -> Result<Json<JobView>, Problem> {
     api.control("cancel", &name, actor).await?;
-    if !api.scheduler.cancel(&name).await? {
-        return Err(Problem::new(
-            StatusCode::CONFLICT,
-            format!("the daemon is not running `{name}`"),
-        ));
+    let mut was_running = false;
+    for copy in api.engine.catalog().copies(&name) {
+        was_running |=
+            api.scheduler.cancel(&copy.name).await? || api.state.cancel(&copy.name).await?;
+    }
+    if !was_running {
+        return Err(Problem::new(StatusCode::CONFLICT, format!("`{name}` is not running")));
     }
     api.job_view(&name).await.map(Json)
 }

@@ -47,6 +47,6 @@ pub(super) async fn read(State(api): Shared, Path(key): Path<String>) -> Respons
         Ok(Answer::Missing) => ("missing", no_row("the key has no row")),
         Err(error) => ("refused", ([(RETRY_AFTER, "1")], Problem::from(error)).into_response()),
     };
-    api.metrics.note_lookup(&job.name, outcome);
+    api.metrics.note_lookup(&job.family, outcome);
     response
 }

@@ -108,7 +108,7 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
         "Keys and items that changed rows have touched",
         touched.clone(),
     );
-    for job in &api.engine.catalog().jobs {
+    for job in api.engine.catalog().first_copies() {
         if let Some(track) = api.engine.track_of(job) {
             touched.get_or_create(&vec![("job", job.name.clone())]).inc_by(track.touched);
         }
@@ -121,6 +121,8 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
     };
     let up = gauge("state_up", "Whether the state database answers");
     let current = gauge("config_reload_ok", "0 if the last reload was refused");
+    let daemons = gauge("daemons", "Those that are alive on the state database");
+    let leads = gauge("leader", "Whether this one relays events and follows changes");
     let healthy = gauge("job_healthy", "Whether the job has no concern");
     let state = gauge("job_state", "1 for the job's state");
     let concern = gauge("job_concern", "1 for each reason why the job is not healthy");
@@ -200,7 +202,10 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
         }
         queries(label, source.queries as f64);
     }
-    for (receiver, delivered) in api.relay.progress() {
+    let roster = api.state.roster();
+    daemons(Vec::new(), roster.size() as f64);
+    leads(Vec::new(), f64::from(roster.leads()));
+    for (receiver, delivered) in api.relay.progress().filter(|_| roster.leads()) {
         lag(
             vec![("receiver", receiver.into())],
             (api.feed.latest() - delivered).max(0) as f64 / 1e6,

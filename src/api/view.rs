@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::Api;
 
-use crate::engine::{Phase, Track};
+use crate::engine::Track;
 use crate::model::{Job, Report, Result, Status, Time};
 use crate::scheduler::{Insight, NextPeak, Outage, is_stale, next_due};
 use crate::state::{JobRecord, Tenure};
@@ -42,6 +42,18 @@ pub struct JobView {
     /// Its key template.
     pub key: Option<String>,
     pub source: Option<String>,
+    /// Where it has several. The fields above are then those of the one that is worst off.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub caches: Vec<CacheView>,
+}
+
+/// A job in one of its caches.
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct CacheView {
+    pub name: String,
+    pub state: JobState,
+    pub concerns: Vec<Concern>,
+    pub last_run: Option<Report>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -116,14 +128,20 @@ impl fmt::Display for Concern {
 impl Api {
     /// The defined jobs in their order, and then the orphaned ones; or `only` that one.
     pub(super) async fn job_views(&self, only: Option<&str>) -> Result<Vec<JobView>> {
-        let mut records = match only {
+        let catalog = self.engine.catalog();
+        let jobs = Vec::from_iter(
+            catalog.jobs.iter().filter(|job| only.is_none_or(|name| job.answers_to(name))),
+        );
+        // The copies of one job are among all.
+        let single = only.filter(|_| jobs.len() < 2);
+        let mut records = match single {
             Some(name) => BTreeMap::from([(name.to_owned(), self.state.record(name).await?)]),
             None => self.state.records().await?.into_iter().collect(),
         };
         let (insights, mut runs) =
-            (self.scheduler.inspect(only).await?, HashMap::<_, Vec<_>>::new());
-        for run in self.state.latest_runs(only).await? {
-            runs.entry(run.job.clone()).or_default().push(run);
+            (self.scheduler.inspect(single).await?, HashMap::<_, Vec<_>>::new());
+        for (job, run) in self.state.latest_runs(single).await? {
+            runs.entry(job).or_default().push(run);
         }
         let (mut views, mut late) = (Vec::new(), HashMap::<String, usize>::new());
         let overdue = (Utc::now() - TimeDelta::seconds(5)).timestamp_micros();
@@ -132,16 +150,22 @@ impl Api {
         {
             caches.into_iter().for_each(|cache| *late.entry(cache).or_default() += 1);
         }
-        let jobs = self.engine.catalog().jobs.iter();
-        for job in jobs.filter(|job| only.is_none_or(|name| name == job.name)) {
+        for copies in jobs.chunk_by(|a, b| a.family == b.family) {
             // During a reload the scheduler may be a moment ahead.
-            let Some(insight) = insights.get(&job.name) else { continue };
-            let record = records.remove(&job.name).unwrap_or_default();
-            let mut view = recorded(&job.name, &record, runs.remove(&job.name).unwrap_or_default());
-            view.pending_purges = late.get(&job.cache).copied().unwrap_or(0);
-            views.push(self.defined(view, job, record, insight));
+            let copies = copies.iter().filter_map(|job| Some((job, insights.get(&job.name)?)));
+            let copies = copies.map(|(job, insight)| {
+                let record = records.remove(&job.name).unwrap_or_default();
+                let mut view =
+                    recorded(&job.family, &record, runs.remove(&job.name).unwrap_or_default());
+                view.pending_purges = late.get(&job.cache).copied().unwrap_or(0);
+                (&*job.cache, self.defined(view, job, record, insight))
+            });
+            views.extend(merged(copies.collect()));
         }
-        for (name, record) in records.into_iter().filter(|(_, record)| record.epoch > 0) {
+        let is_orphan = |(name, record): &(String, JobRecord)| {
+            record.epoch > 0 && only.is_none_or(|only| only == name)
+        };
+        for (name, record) in records.into_iter().filter(is_orphan) {
             let view = recorded(&name, &record, runs.remove(&name).unwrap_or_default());
             views.push(JobView {
                 state: JobState::Orphaned,
@@ -179,7 +203,7 @@ impl Api {
             Outage { source: source_down, cache: cache_down },
             now,
         );
-        let track = self.engine.track_of(job).filter(|track| track.phase != Phase::Elsewhere);
+        let track = self.engine.track_of(job).filter(|_| self.state.roster().leads());
         view.changes = track.map(|track| ChangesView::of(track, now));
         let concerns = [
             (Concern::Paused, is_paused),
@@ -216,6 +240,31 @@ impl Api {
     }
 }
 
+/// One view from those of a job's `copies`, each with its cache.
+fn merged(mut copies: Vec<(&str, JobView)>) -> Option<JobView> {
+    let summary = |(cache, view): &(&str, JobView)| CacheView {
+        name: cache.to_string(),
+        state: view.state,
+        concerns: view.concerns.clone(),
+        last_run: view.last_run.clone(),
+    };
+    let caches = if copies.len() > 1 { copies.iter().map(summary).collect() } else { Vec::new() };
+    copies.sort_by_key(|(_, view)| {
+        (view.healthy, view.current_run.is_none(), view.last_run.is_some())
+    });
+    copies
+        .into_iter()
+        .map(|(_, view)| view)
+        .reduce(|mut worst, other| {
+            let new = Vec::from_iter(
+                other.concerns.into_iter().filter(|concern| !worst.concerns.contains(concern)),
+            );
+            worst.concerns.extend(new);
+            JobView { version: worst.version.max(other.version), ..worst }
+        })
+        .map(|view| JobView { caches, ..view })
+}
+
 /// What the state database alone says of a job, whose last two `runs` these are.
 fn recorded(name: &str, record: &JobRecord, mut runs: Vec<Report>) -> JobView {
     let unended = runs.pop_if(|run| run.status == Status::Running);
@@ -245,5 +294,6 @@ fn recorded(name: &str, record: &JobRecord, mut runs: Vec<Report>) -> JobView {
         version: record.version,
         key: record.history.place.as_ref().map(|place| place.key.to_string()),
         source: None,
+        caches: Vec::new(),
     }
 }

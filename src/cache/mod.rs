@@ -1,46 +1,26 @@
-//! Redis and Valkey, as one node or as a Cluster.
+//! The caches that jobs write: Redis in its forms, and Memcached.
 //!
-//! Every operation takes a batch of keys, splits it by primary, and asks the primaries in
-//! parallel. Each is safe to repeat, and is repeated a few times after a passing fault. The client
-//! library never reconnects or resends by itself.
+//! [`Cache`] has what both can do. What only Redis can is behind [`Cache::redis`], and the
+//! configuration refuses a job that would need it of Memcached.
 
-mod commit;
-mod compare;
-mod fault;
-mod fence;
-mod filter;
-mod node;
-mod pieces;
-mod publish;
-mod purge;
-mod read;
-mod slot;
-mod staged;
-mod stamp;
-mod survey;
-mod topology;
+mod memcached;
+mod redis;
+mod terms;
 
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, join_all, try_join_all};
-use parking_lot::Mutex;
-
-pub use commit::{Urgency, Write};
-pub use compare::{Care, Pace};
-pub use fence::{Epochs, Fence, Pass, Passage};
-pub use filter::{ADD, Anchor, CHECK, Loading, Occupant, Staged};
-pub use node::NodeId;
-pub use purge::{Mark, Stroke};
-pub use stamp::{Claimed, Heartbeat, Stamped};
-pub use survey::{Memory, Survey};
+pub use self::redis::{
+    ADD, Anchor, CHECK, Care, Loading, Mark, Memory, Occupant, Pace, Redis, Staged, Survey,
+};
+pub use memcached::Memcached;
+pub use terms::{
+    Claimed, Doomed, Epochs, Fence, Heartbeat, NodeId, Pass, Passage, Stamped, Stroke, Urgency,
+    Write,
+};
 
 use crate::config::CacheConfig;
-use crate::model::Result;
-use fault::Fault;
-use node::Node;
-use topology::{Seeds, Topology};
+use crate::model::{Entries, Entry, Error, Found, RedisType, Result, Ttl, Twin};
 
 /// The waits between attempts. The first is for a connection that broke while it was idle.
 const BACKOFF: [Duration; 4] = [
@@ -52,143 +32,251 @@ const BACKOFF: [Duration; 4] = [
 /// No attempt starts later than this after the first: a frozen server uses up a timeout each time.
 const PATIENCE: Duration = Duration::from_secs(8);
 
-/// One look for the primaries, which everyone who needs them meanwhile waits for.
-type Discovery = Shared<BoxFuture<'static, Result<Arc<Topology>, Fault>>>;
-
-pub struct Cache {
-    name: String,
-    namespace: String,
-    seeds: Arc<Seeds>,
-    discovery: Mutex<Option<Discovery>>,
+pub enum Cache {
+    Redis(Redis),
+    Memcached(Memcached),
 }
 
 impl Cache {
     /// Connects only when first used.
     pub fn new(name: &str, config: &CacheConfig, namespace: &str) -> Self {
-        Self {
-            name: name.to_owned(),
-            namespace: namespace.to_owned(),
-            seeds: Arc::new(Seeds::new(config.server.clone())),
-            discovery: Mutex::new(None),
+        match config {
+            CacheConfig::Redis(server) => Self::Redis(Redis::new(name, server, None, namespace)),
+            CacheConfig::Sentinel(server, sentinels) => {
+                Self::Redis(Redis::new(name, server, Some(sentinels), namespace))
+            }
+            CacheConfig::Memcached(pool) => Self::Memcached(Memcached::new(name, pool, namespace)),
         }
     }
 
-    /// Runs `attempt` until it succeeds, fails for good, or has been tried often enough.
-    async fn retrying<T, F>(&self, attempt: impl Fn(Arc<Topology>) -> F) -> Result<T>
-    where
-        F: Future<Output = Result<T, Fault>>,
-    {
-        self.retrying_after(&BACKOFF, attempt).await
+    /// With it there are scans, filters and events, and a purge fence that refuses a stale write.
+    pub fn redis(&self) -> Option<&Redis> {
+        if let Self::Redis(redis) = self { Some(redis) } else { None }
     }
 
-    async fn retrying_after<T, F>(
+    /// For a job that the configuration allows only on Redis.
+    pub fn only_redis(&self) -> Result<&Redis> {
+        self.redis().ok_or_else(|| Error::permanent("Memcached cannot do that"))
+    }
+
+    /// Connects to every server.
+    pub async fn probe(&self) -> Result<()> {
+        match self {
+            Self::Redis(redis) => redis.probe().await,
+            Self::Memcached(memcached) => memcached.probe().await,
+        }
+    }
+
+    /// Marks the cache as that of the state database `id`. It gives up soon on a server that is
+    /// away, so that whoever keeps calling notices its return at once.
+    pub async fn claim_soon(&self, id: &str, heartbeat: Heartbeat) -> Result<Claimed> {
+        self.claim_with(&BACKOFF[..1], id, heartbeat).await
+    }
+
+    /// Fails unless the cache is, or can be made, that of the state database `id`.
+    pub async fn claim(&self, id: &str) -> Result<()> {
+        match self.claim_with(&BACKOFF, id, Heartbeat::Keep).await? {
+            Claimed::Ours(_) => Ok(()),
+            Claimed::Taken(error) => Err(error),
+        }
+    }
+
+    async fn claim_with(
         &self,
         backoff: &[Duration],
-        attempt: impl Fn(Arc<Topology>) -> F,
-    ) -> Result<T>
-    where
-        F: Future<Output = Result<T, Fault>>,
-    {
-        let (began, mut backoff) = (tokio::time::Instant::now(), backoff.iter().copied());
-        loop {
-            let discovery = self.discovery();
-            let fault = match discovery.clone().await {
-                Ok(topology) => match attempt(topology).await {
-                    Ok(outcome) => return Ok(outcome),
-                    Err(fault) => fault,
-                },
-                Err(fault) => {
-                    self.forget(&discovery);
-                    fault
-                }
-            };
-            if matches!(fault, Fault::Link(_)) {
-                self.forget(&discovery);
-            }
-            match backoff.next() {
-                Some(wait) if !matches!(fault, Fault::Final(_)) && began.elapsed() < PATIENCE => {
-                    tokio::time::sleep(wait).await;
-                }
-                _ => return Err(fault.into_error().within(format_args!("cache `{}`", self.name))),
+        id: &str,
+        heartbeat: Heartbeat,
+    ) -> Result<Claimed> {
+        match self {
+            Self::Redis(redis) => redis.claim(backoff, id, heartbeat).await,
+            Self::Memcached(memcached) => memcached.claim(backoff, id, heartbeat).await,
+        }
+    }
+
+    /// Raises every server's stamp to `new` or above. `floor` is the highest that is on record.
+    pub async fn stamp(&self, id: &str, fence: &Fence, floor: i64, new: i64) -> Result<Stamped> {
+        match self {
+            Self::Redis(redis) => redis.stamp(id, fence, floor, new).await,
+            Self::Memcached(memcached) => memcached.stamp(fence, floor, new).await,
+        }
+    }
+
+    /// Shuts out every earlier lease of `job`. The caller must confirm its lease *after* this, or
+    /// it could be shutting out a later one.
+    pub async fn raise_fence(&self, job: &str) -> Result<Fence> {
+        match self {
+            Self::Redis(redis) => redis.raise_fence(job).await,
+            Self::Memcached(memcached) => memcached.raise_fence(job).await,
+        }
+    }
+
+    /// The caller must read the purge log *after* this.
+    pub async fn epochs(&self) -> Result<Epochs> {
+        match self {
+            Self::Redis(redis) => redis.epochs().await,
+            Self::Memcached(_) => Ok(Epochs::default()),
+        }
+    }
+
+    /// Has every writer read the purge log again before it writes. That is always safe.
+    pub async fn drop_purge_fence(&self) -> Result<()> {
+        match self {
+            Self::Redis(redis) => redis.drop_purge_fence().await,
+            Self::Memcached(_) => Ok(()),
+        }
+    }
+
+    pub async fn survey(&self, prefix: &str) -> Result<Survey> {
+        match self {
+            Self::Redis(redis) => redis.survey(prefix).await,
+            Self::Memcached(_) => Ok(Survey::UNKNOWN),
+        }
+    }
+
+    /// Whether it is known to be full and evicting.
+    pub async fn is_crowded(&self) -> Result<bool> {
+        match self {
+            Self::Redis(redis) => redis.is_crowded().await,
+            Self::Memcached(_) => Ok(false),
+        }
+    }
+
+    pub async fn memory(&self) -> Result<Option<Memory>> {
+        match self {
+            Self::Redis(redis) => redis.memory().await,
+            Self::Memcached(memcached) => memcached.memory().await,
+        }
+    }
+
+    pub async fn compare(
+        &self,
+        kind: RedisType,
+        entries: &Entries,
+        care: Care,
+        pace: &Pace,
+    ) -> Result<Vec<Found>> {
+        match self {
+            Self::Redis(redis) => redis.compare(kind, entries, care, pace).await,
+            Self::Memcached(memcached) => memcached.compare(entries).await,
+        }
+    }
+
+    /// Makes `entry` ready to be committed.
+    pub async fn prepare<'a>(
+        &self,
+        kind: RedisType,
+        entry: Entry<'a>,
+        ttl: Ttl,
+    ) -> Result<Write<'a>> {
+        match self {
+            Self::Redis(redis) => redis.prepare(kind, entry, ttl).await,
+            Self::Memcached(_) => Ok(Write { entry, ttl, staged: None }),
+        }
+    }
+
+    /// Writes each entry in one step, so that readers see the old value or the new (promise 1).
+    pub async fn commit(
+        &self,
+        pass: &Pass,
+        kind: RedisType,
+        writes: &[&Write<'_>],
+        urgency: Urgency,
+    ) -> Result<Passage> {
+        match self {
+            Self::Redis(redis) => redis.commit(pass, kind, writes, urgency).await,
+            Self::Memcached(memcached) => {
+                memcached.commit(&pass.fence, writes).await.map(|()| Passage::Done)
             }
         }
     }
 
-    /// Runs `work` on every primary.
-    async fn everywhere<T, F>(&self, work: impl Fn(Arc<Node>) -> F) -> Result<Vec<T>>
-    where
-        F: Future<Output = Result<T, Fault>>,
-    {
-        self.retrying(|topology| all_of(topology.nodes().iter().cloned().map(&work).collect()))
-            .await
+    pub async fn remove(&self, pass: &Pass, keys: &[&[u8]]) -> Result<Passage> {
+        match self {
+            Self::Redis(redis) => redis.remove(pass, keys).await,
+            Self::Memcached(memcached) => {
+                memcached.remove(&pass.fence, keys).await.map(|()| Passage::Done)
+            }
+        }
     }
 
-    /// Gives each primary the indices of its own `keys`. `work` has one answer for each index, and
-    /// the answers come back in the order of `keys`.
-    async fn scatter<T, F>(
+    /// Gives each key its TTL. Returns `false` for a key that turns out to be gone. This needs no
+    /// fence, as it cannot put a value back.
+    pub async fn renew(&self, keys: &[&[u8]], ttls: &[Ttl]) -> Result<Vec<bool>> {
+        match self {
+            Self::Redis(redis) => redis.renew(keys, ttls).await,
+            Self::Memcached(memcached) => memcached.renew(keys, ttls).await,
+        }
+    }
+
+    /// What each of `keys` holds, as an entry's parts. A value of another type counts as nothing.
+    /// It does not wait for a server that is away.
+    pub async fn read(&self, kind: RedisType, keys: &[&[u8]]) -> Result<Vec<Option<Vec<Vec<u8>>>>> {
+        match self {
+            Self::Redis(redis) => redis.read(kind, keys).await,
+            Self::Memcached(memcached) => memcached.read(keys).await,
+        }
+    }
+
+    /// Which of `keys` exist.
+    pub async fn exist(&self, keys: &[&[u8]]) -> Result<Vec<bool>> {
+        match self {
+            Self::Redis(redis) => redis.exist(keys).await,
+            Self::Memcached(memcached) => memcached.exist(keys).await,
+        }
+    }
+
+    /// For each of `keys`, whether it exists and whether its `twin` does.
+    pub async fn exist_or_twin(
         &self,
         keys: &[&[u8]],
-        work: impl Fn(Arc<Node>, Vec<usize>) -> F,
-    ) -> Result<Vec<T>>
-    where
-        F: Future<Output = Result<Vec<T>, Fault>>,
-    {
-        self.scatter_after(&BACKOFF, keys, work).await
+        twin: Option<&Twin>,
+    ) -> Result<Vec<[bool; 2]>> {
+        let mut both =
+            Vec::from_iter(self.exist(keys).await?.into_iter().map(|there| [there, false]));
+        let (places, twins): (Vec<_>, Vec<_>) =
+            keys.iter().enumerate().filter_map(|(at, key)| Some((at, twin?.of(key)?))).unzip();
+        let there = self.exist(&Vec::from_iter(twins.iter().map(Vec::as_slice))).await?;
+        places.into_iter().zip(there).for_each(|(at, there)| both[at][1] = there);
+        Ok(both)
     }
 
-    /// Runs `work` on the primary of `key`.
-    async fn at_home<T, F>(&self, key: &[u8], work: impl Fn(Arc<Node>) -> F) -> Result<T>
-    where
-        F: Future<Output = Result<T, Fault>>,
-    {
-        let work = &work;
-        self.retrying(
-            |topology| async move { work(topology.split(&[key])?.swap_remove(0).0).await },
+    /// The TTL of `key`, or `None` if there is no such key.
+    pub async fn ttl(&self, key: &[u8]) -> Result<Option<Ttl>> {
+        match self {
+            Self::Redis(redis) => redis.ttl(key).await,
+            Self::Memcached(memcached) => memcached.ttl(key).await,
+        }
+    }
+
+    /// Notes `keys` in every purge fence, and deletes them. For each that existed, it adds to the
+    /// tally at the same index, even if it then fails at another server.
+    pub async fn purge_keys(&self, keys: &[Doomed<'_>], tallies: &[&AtomicU64]) -> Result<()> {
+        match self {
+            Self::Redis(redis) => redis.purge_keys(keys, tallies).await,
+            Self::Memcached(memcached) => {
+                let keys = Vec::from_iter(keys.iter().map(|(_, key)| *key));
+                memcached.strike(Stroke::Delete, &keys, |index| tallies[index]).await
+            }
+        }
+    }
+
+    /// Deletes or counts `keys`, and adds to `tally` how many existed.
+    pub async fn strike(&self, stroke: Stroke, keys: &[&[u8]], tally: &AtomicU64) -> Result<()> {
+        match self {
+            Self::Redis(redis) => redis.strike(stroke, keys, tally).await,
+            Self::Memcached(memcached) => memcached.strike(stroke, keys, |_| tally).await,
+        }
+    }
+
+    /// Deletes what each of `twins` has for each of `keys`.
+    pub async fn strike_twins(&self, twins: &[&Twin], keys: &[&[u8]]) -> Result<()> {
+        let all: Vec<_> =
+            twins.iter().flat_map(|twin| keys.iter().filter_map(|key| twin.of(key))).collect();
+        self.strike(
+            Stroke::Delete,
+            &Vec::from_iter(all.iter().map(Vec::as_slice)),
+            &AtomicU64::new(0),
         )
         .await
     }
-
-    async fn scatter_after<T, F>(
-        &self,
-        backoff: &[Duration],
-        keys: &[&[u8]],
-        work: impl Fn(Arc<Node>, Vec<usize>) -> F,
-    ) -> Result<Vec<T>>
-    where
-        F: Future<Output = Result<Vec<T>, Fault>>,
-    {
-        if keys.is_empty() {
-            return Ok(Vec::new());
-        }
-        let work = &work;
-        self.retrying_after(backoff, |topology| async move {
-            let shares = topology.split(keys)?;
-            let order: Vec<usize> = shares.iter().flat_map(|(_, share)| share).copied().collect();
-            let answers = try_join_all(shares.into_iter().map(|(node, share)| work(node, share)));
-            let mut answers: Vec<_> =
-                order.into_iter().zip(answers.await?.into_iter().flatten()).collect();
-            if answers.len() != keys.len() {
-                return Err(Fault::garbled());
-            }
-            answers.sort_by_key(|(index, _)| *index);
-            Ok(answers.into_iter().map(|(_, answer)| answer).collect())
-        })
-        .await
-    }
-
-    fn discovery(&self) -> Discovery {
-        let mut current = self.discovery.lock();
-        current.get_or_insert_with(|| self.seeds.clone().discover().boxed().shared()).clone()
-    }
-
-    /// Drops the connections that `discovery` led to, unless someone has already.
-    fn forget(&self, discovery: &Discovery) {
-        let mut current = self.discovery.lock();
-        current.take_if(|current| current.ptr_eq(discovery));
-    }
-}
-
-/// Waits for every one of `attempts`, so that a primary that is away keeps no other from its part.
-async fn all_of<T>(attempts: Vec<impl Future<Output = Result<T, Fault>>>) -> Result<Vec<T>, Fault> {
-    join_all(attempts).await.into_iter().collect()
 }

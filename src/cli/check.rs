@@ -46,7 +46,7 @@ pub(super) async fn run(
             return Ok(Exit::Failed);
         }
     }
-    let jobs = engine.catalog().jobs.len();
+    let jobs = engine.catalog().first_copies().count();
     output.result(&json!({ "status": "ok", "jobs": jobs, "connected": connect }), || {
         let noun = if jobs == 1 { "job" } else { "jobs" };
         let scope = if connect {

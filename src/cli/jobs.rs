@@ -24,7 +24,7 @@ use crate::state::{Claim, JobRecord, State};
 
 /// The jobs that match any of `patterns`, or all of them if there is none.
 pub(super) fn choose(catalog: &Catalog, patterns: &[String]) -> Result<Vec<Arc<Job>>, Stop> {
-    matching(catalog.jobs.clone(), |job| &job.name, patterns)
+    matching(catalog.jobs.clone(), |job| &job.family, patterns)
 }
 
 /// As [`choose`], for whatever stands for the jobs.

@@ -76,7 +76,7 @@ impl Output {
     pub fn report_error(self, report: &Report) {
         if let Some(message) = report.error.as_ref().filter(|_| !self.json) {
             let level = if report.status == Status::Held { Level::Warning } else { Level::Error };
-            let error = Error::permanent(format!("job `{}`: {message}", report.job));
+            let error = Error::permanent(format!("job `{}`: {message}", report.subject()));
             self.problems(&[Problem::new(
                 level,
                 Error { help: report.help.clone(), ..error },
@@ -163,7 +163,7 @@ pub(super) fn summary(report: &Report) -> String {
     };
     format!(
         "{BOLD}{}{BOLD:#}: {color}{}{color:#} in {:.2}s, {} {}: {}",
-        report.job,
+        report.subject(),
         report.status,
         report.duration_ms as f64 / 1000.0,
         HumanCount(report.counts.rows),

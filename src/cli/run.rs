@@ -19,17 +19,18 @@ pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
 }
 
 fn log(report: &Report) {
-    let Report { job, status, trigger, counts, version, duration_ms, error, help, .. } = report;
+    let Report { job, cache, status, trigger, counts, version, duration_ms, error, help, .. } =
+        report;
     // The journal shows the message alone, unless it is asked for the fields.
     let cause = error.as_ref().map_or_else(String::new, |error| format!(": {error}"));
     macro_rules! log_at {
         ($level:ident) => {
             tracing::$level!(
-                %job, %status, %trigger,
+                %job, cache, %status, %trigger,
                 rows = counts.rows, skipped = counts.skipped, created = counts.created,
                 updated = counts.updated, unchanged = counts.unchanged, removed = counts.removed,
                 version, duration_ms, error, help,
-                "run of `{job}` ended {status}{cause}"
+                "run of `{}` ended {status}{cause}", report.subject()
             )
         };
     }

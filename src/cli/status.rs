@@ -113,7 +113,7 @@ pub(super) async fn runs(context: &Context, job: String) -> Result<Exit, Stop> {
     context.output.table(&runs, heads, |run| {
         let count = |count| HumanCount(count).to_string();
         [
-            run.job.clone(),
+            run.subject(),
             run.started_at.format("%F %T").to_string(),
             run.trigger.to_string(),
             run.status.to_string(),

@@ -49,7 +49,7 @@ pub(super) async fn run(
                 break (Status::Cancelled, Error::passing("cancelled before it began"));
             }
         };
-        let mut report = Report::running(&job.name, request.trigger, Utc::now());
+        let mut report = Report::running(job, request.trigger, Utc::now());
         report.end_with(status, error);
         report
     };

@@ -1,4 +1,4 @@
-//! Where the sources, the caches and the state database are.
+//! Where the sources and the state database are.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -100,7 +100,7 @@ impl PartialEq for Login {
 }
 
 impl Login {
-    fn read(section: &mut Section, folder: &Path) -> Self {
+    pub(super) fn read(section: &mut Section, folder: &Path) -> Self {
         let username = section.optional("username", |value| secret::expand(text(value)?));
         let password =
             secret::read(section, ["password", "password_file"], folder, |text| Ok(text.into()));
@@ -199,40 +199,6 @@ fn size(value: &Value) -> Result<u64> {
         Error::permanent("is not a size of at least 16MB")
             .help("write it as in \"2GiB\" or \"500MB\"")
     })
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct CacheConfig {
-    pub server: Server,
-}
-
-impl CacheConfig {
-    pub(super) fn read(section: &mut Section, folder: &Path) -> Option<Self> {
-        let address = read_url(section, "\"redis://127.0.0.1:6379\"", folder, |text| {
-            const SCHEMES: [&str; 6] =
-                ["redis", "rediss", "valkey", "valkeys", "redis+unix", "unix"];
-            if !SCHEMES.contains(&scheme(text).as_str()) {
-                return Err(Error::permanent("is not the URL of a cache that preheat writes to")
-                    .help("start it with redis://, or with rediss:// for TLS"));
-            }
-            let address = Address::parse(text, folder)?;
-            let database = address.0.path().trim_matches('/');
-            if address.0.has_host() && !database.bytes().all(|byte| byte.is_ascii_digit()) {
-                return Err(Error::permanent("has a path that is no database number")
-                    .help("end it with the port, or with /0"));
-            }
-            Ok(address)
-        });
-        let login = Login::read(section, folder);
-        let server = Server { address: address?, login };
-        if server.login.ca_file.is_some()
-            && !matches!(server.address.0.scheme(), "rediss" | "valkeys")
-        {
-            let error = Error::permanent("is set, but the URL does not ask for TLS");
-            section.error("ca_file", error.help("start the URL with rediss://"));
-        }
-        Some(Self { server })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

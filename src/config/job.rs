@@ -1,12 +1,13 @@
 //! One `[jobs.NAME]` table, and the rules that tie its settings to each other and to other jobs.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::section::{Section, Value, flag, text, texts, whole};
 use super::{
-    CacheConfig, Database, Level, Location, SourceConfig, duration, filter, lookup, schedule,
-    tracking,
+    CacheConfig, Database, Level, Location, MemcachedPool, SourceConfig, duration, filter, lookup,
+    schedule, tracking,
 };
 use crate::model::{
     Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Template, Time,
@@ -20,6 +21,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 /// Sources or caches by name. One with a mistake of its own is `None`, and can still be named.
 type Named<T> = [(String, Option<T>)];
 
+/// For each job that has several caches, the name and the address of each but the first.
+type OtherCaches = HashMap<String, Vec<(String, String)>>;
+
 pub(super) struct Reader<'a> {
     sources: &'a Named<SourceConfig>,
     caches: &'a Named<CacheConfig>,
@@ -27,6 +31,7 @@ pub(super) struct Reader<'a> {
     schedules: schedule::Reader,
     /// The job that makes each shape of key in each cache.
     shapes: HashMap<(String, Vec<String>), (String, Location)>,
+    other_caches: OtherCaches,
 }
 
 impl<'a> Reader<'a> {
@@ -42,15 +47,24 @@ impl<'a> Reader<'a> {
             namespace,
             schedules: schedule::Reader::new(now),
             shapes: HashMap::new(),
+            other_caches: HashMap::new(),
         }
     }
 
+    pub fn into_other_caches(self) -> OtherCaches {
+        self.other_caches
+    }
+
     pub fn read(&mut self, name: &str, section: &mut Section) -> Option<Job> {
-        let source = choose(section, "source", self.sources);
-        let cache = choose(section, "caches", self.caches);
-        let cache_address = cache.map_or_else(String::new, |(name, config)| {
-            config.as_ref().map_or_else(|| name.clone(), |config| config.server.address.identity())
-        });
+        let source = choose(section, "source", self.sources).first().copied();
+        let caches = choose(section, "caches", self.caches);
+        let places = Vec::from_iter(caches.iter().map(|(name, config)| {
+            (
+                name.clone(),
+                config.as_ref().map_or_else(|| name.clone(), |config| config.identity(name)),
+            )
+        }));
+        let (cache, cache_address) = places.first().cloned().unwrap_or_default();
         let database =
             source.and_then(|(_, config)| config.as_ref()).map(|config| &config.database);
         let dialect = database.map_or(Dialect::Postgres, Database::dialect);
@@ -84,19 +98,32 @@ impl<'a> Reader<'a> {
             check_type(section, kind);
         }
         warn_of_slips(section, key.as_ref(), value.as_ref());
-        if let Some(key) = &key {
-            self.claim_shape(section, "key", name, cache_address.clone(), key);
-            filter.inspect(|_| filter::check_key(section, key));
+        filter.zip(key.as_ref()).inspect(|(_, key)| filter::check_key(section, key));
+        for (index, (cache, address)) in places.iter().enumerate() {
+            if let Some((twin, _)) = places[..index].iter().find(|(_, other)| other == address) {
+                let error =
+                    Error::permanent(format!("names one cache twice, as `{twin}` and `{cache}`"));
+                section.error("caches", error.help("keep one"));
+            }
+            let shapes = key
+                .iter()
+                .map(|key| ("key", key))
+                .chain(backup.iter().map(|it| ("backup", it.key.template())));
+            shapes.for_each(|(setting, key)| {
+                self.claim_shape(section, setting, name, address.clone(), key)
+            });
         }
-        if let Some(backup) = &backup {
-            self.claim_shape(section, "backup", name, cache_address.clone(), backup.key.template());
-        }
+        self.other_caches
+            .extend((places.len() > 1).then(|| (name.to_owned(), places[1..].to_vec())));
+
         // A mistake elsewhere must not hide a missing column, so the job is put together from
         // whatever is valid. With any mistake, the catalog is refused all the same.
         let mut job = Job {
             name: name.to_owned(),
+            family: name.to_owned(),
+            copies: places.len(),
             source: source.map(|(name, _)| name.clone()).unwrap_or_default(),
-            cache: cache.map(|(name, _)| name.clone()).unwrap_or_default(),
+            cache,
             source_address: database.map(Database::identity).unwrap_or_default(),
             cache_address,
             query: query?,
@@ -126,6 +153,11 @@ impl<'a> Reader<'a> {
             hold,
         };
         job.tracking = method.map(|method| tracking::settle(section, method, &job, dialect).into());
+        for (name, _) in
+            caches.iter().filter(|(_, config)| matches!(config, Some(CacheConfig::Memcached(_))))
+        {
+            MemcachedPool::check_job(section, name, &job);
+        }
         if let Some(Err(mismatches)) = job.query.columns().map(|all| Renderer::bind(&job, all)) {
             for mismatch in mismatches {
                 section.report(Level::Error, mismatch.setting, mismatch.error);
@@ -176,38 +208,69 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The source or cache that `key` names, or the only one there is.
+/// Each of `jobs`, followed by a copy for each of its `other_caches`. A copy goes by those that
+/// it comes `after` and is guarded by in its own cache, where they have one there.
+pub(super) fn with_copies(jobs: Vec<Job>, other_caches: &OtherCaches) -> Vec<Arc<Job>> {
+    let name_in = |job: &String, cache: &str| match other_caches.get(job) {
+        Some(others) if others.iter().any(|(other, _)| other == cache) => format!("{job}@{cache}"),
+        _ => job.clone(),
+    };
+    let mut all = Vec::new();
+    for job in jobs {
+        let others = other_caches.get(&job.name).into_iter().flatten().cloned();
+        let others = Vec::from_iter(others.map(|(cache, cache_address)| Job {
+            cache,
+            cache_address,
+            ..job.clone()
+        }));
+        for mut copy in [job].into_iter().chain(others) {
+            let guard = copy.lookup.iter_mut().filter_map(|lookup| lookup.guard.as_mut());
+            guard
+                .chain(&mut copy.after)
+                .chain([&mut copy.name])
+                .for_each(|name| *name = name_in(name, &copy.cache));
+            all.push(Arc::new(copy));
+        }
+    }
+    all
+}
+
+/// The source or the caches that `key` names, or the only one there is.
 fn choose<'a, T>(
     section: &mut Section,
     key: &'static str,
     all: &'a Named<T>,
-) -> Option<&'a (String, Option<T>)> {
+) -> Vec<&'a (String, Option<T>)> {
     let noun = key.trim_end_matches('s');
     let names = || all.iter().map(|(name, _)| name.as_str());
     let choices = || match all {
         [] => format!("add a [{noun}s.NAME] table with a `url`"),
         _ => format!("set `{key}` to one of {}", names().collect::<Vec<_>>().join(", ")),
     };
-    let chosen = section.optional(key, |value| {
-        let [name] = &texts(value)?[..] else {
-            return Err(Error::permanent(format!("must name exactly one {noun}")).help(choices()));
-        };
+    let find = |name: &String| {
         all.iter().find(|(known, _)| known == name).ok_or_else(|| {
             let help = closest(name, names()).map(|known| format!("did you mean `{known}`?"));
             Error::permanent(format!("names `{name}`, which is not defined"))
                 .help(help.unwrap_or_else(choices))
         })
+    };
+    let chosen = section.optional(key, |value| match &texts(value)?[..] {
+        [] => Err(Error::permanent(format!("names no {noun}")).help(choices())),
+        [_, _, ..] if noun == key => {
+            Err(Error::permanent(format!("must name exactly one {noun}")).help(choices()))
+        }
+        named => named.iter().map(find).collect(),
     });
     match all {
-        _ if section.has(key) => chosen,
-        [only] => Some(only),
+        _ if section.has(key) => chosen.unwrap_or_default(),
+        [only] => vec![only],
         _ => {
             section.report(
                 Level::Error,
                 key,
                 Error::permanent(format!("it has no {noun}")).help(choices()),
             );
-            None
+            Vec::new()
         }
     }
 }

@@ -4,6 +4,7 @@
 //! shows them all.
 
 mod admin;
+mod cache;
 mod duration;
 mod endpoint;
 mod file;
@@ -23,10 +24,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use admin::{AdminConfig, Identity, Token};
+pub use cache::{CacheConfig, Hashing, HostPort, MemcachedPool, Sentinels};
 pub use duration::parse as parse_duration;
-pub use endpoint::{
-    Address, CacheConfig, Database, Limits, Login, Server, SourceConfig, StateConfig,
-};
+pub use endpoint::{Address, Database, Limits, Login, Server, SourceConfig, StateConfig};
 pub use file::locate;
 pub use problem::{Level, Location, Problem};
 pub use schedule::parse_time;
@@ -50,7 +50,7 @@ pub struct Catalog {
     pub sources: BTreeMap<String, SourceConfig>,
     pub caches: BTreeMap<String, CacheConfig>,
     pub webhooks: BTreeMap<String, WebhookConfig>,
-    /// In the order of their files.
+    /// In the order of their files. One with several caches is here as a copy for each.
     pub jobs: Vec<Arc<Job>>,
     pub warnings: Vec<Problem>,
     /// Where each setting stands, by its dotted path.
@@ -84,6 +84,7 @@ impl Catalog {
         let webhooks = Section::each(&mut tops, "webhooks", |_, s| WebhookConfig::read(s, folder));
         let mut reader = job::Reader::new(&sources, &caches, &namespace, now);
         let mut jobs = Section::each(&mut tops, "jobs", |name, section| reader.read(name, section));
+        let other_caches = reader.into_other_caches();
         if jobs.is_empty() {
             let error = Error::permanent("no job is defined")
                 .help("add a [jobs.NAME] table here, or in a .toml file in jobs/ beside this one");
@@ -117,7 +118,7 @@ impl Catalog {
             webhooks: valid(webhooks).collect(),
             sources: valid(sources).collect(),
             caches: valid(caches).collect(),
-            jobs: valid(jobs).map(|(_, job)| Arc::new(job)).collect(),
+            jobs: job::with_copies(valid(jobs).map(|(_, job)| job).collect(), &other_caches),
             warnings,
             locations,
         })
@@ -148,6 +149,21 @@ impl Catalog {
 
     pub fn job(&self, name: &str) -> Option<&Arc<Job>> {
         self.jobs.iter().find(|job| job.name == name)
+    }
+
+    /// The copies that `name` stands for: all of a job's, or by its own name just one.
+    pub fn copies<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Arc<Job>> + Clone {
+        self.jobs.iter().filter(move |job| job.answers_to(name))
+    }
+
+    /// Each job once, as its copy for its first cache.
+    pub fn first_copies(&self) -> impl Iterator<Item = &Arc<Job>> {
+        self.jobs.iter().filter(|job| job.name == job.family)
+    }
+
+    /// What tells the data of one of its caches from any other's.
+    pub fn cache_address(&self, cache: &str) -> String {
+        self.caches[cache].identity(cache)
     }
 
     /// Tells the keys that are another job's rather than `job`'s: that one has taken a template

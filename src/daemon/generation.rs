@@ -74,7 +74,7 @@ impl Generation {
         let Err(problems) = outcome else {
             let api = self.api();
             api.engine.catalog().warnings.iter().for_each(log);
-            return tracing::info!(jobs = api.engine.catalog().jobs.len(), "reloaded");
+            return tracing::info!(jobs = api.engine.catalog().first_copies().count(), "reloaded");
         };
         problems.iter().for_each(log);
         tracing::error!("the configuration was not reloaded; the old one stays");
@@ -130,11 +130,13 @@ impl Generation {
         self.tasks.shutdown().await;
         let api = self.api();
         let last_words = async {
-            _ = tokio::join!(
-                api.state.leave_duties(),
-                api.relay.flush(),
-                api.engine.settle(&api.purger, Heartbeat::Stop)
-            );
+            let heartbeat =
+                if api.state.roster().size() > 1 { Heartbeat::Keep } else { Heartbeat::Stop };
+            let handing_over = async {
+                _ = api.relay.flush().await;
+                api.state.resign().await
+            };
+            _ = tokio::join!(handing_over, api.engine.settle(&api.purger, heartbeat));
             tokio::join!(api.engine.close(), api.state.close());
         };
         _ = tokio::time::timeout(LAST_WORDS, last_words).await;
@@ -142,12 +144,13 @@ impl Generation {
 }
 
 fn start_tasks(api: &Arc<Api>) -> JoinSet<Infallible> {
-    let (mut tasks, [watcher, sampler, follower, relay, trimmer, poller, tracker]) =
-        (JoinSet::new(), [(); 7].map(|()| api.clone()));
+    let (mut tasks, [watcher, sampler, follower, relay, trimmer, poller, tracker, attendant]) =
+        (JoinSet::new(), [(); 8].map(|()| api.clone()));
     tasks.spawn(async move { watcher.engine.watch(&watcher.purger).await });
     tasks.spawn(async move { sampler.engine.watch_evictions(&sampler.state).await });
     tasks.spawn(async move { poller.state.poll().await });
     tasks.spawn(async move { tracker.engine.track(&tracker.state).await });
+    tasks.spawn(async move { attendant.state.attend().await });
     tasks.spawn(async move { follower.feed.follow().await });
     tasks.spawn(async move { relay.relay.run(&relay.feed).await });
     tasks.spawn(async move {

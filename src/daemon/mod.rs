@@ -40,11 +40,12 @@ pub async fn run(
         state = open_state(&catalog.state, &server, &systemd) => state?,
         () = stops.next() => return Ok(()),
     };
+    state.enlist(&server.address.to_string()).await?;
     let (closing, shutdown) = (CancellationToken::new(), Shutdown::default());
     let (scheduler, handle) = Scheduler::new(engine.clone(), state.clone()).await?;
     let mut generation = Generation::first(engine.clone(), state, handle, &closing).await?;
     let serving = tokio::spawn(server.clone().serve(generation.live(), closing.clone()));
-    tracing::info!(listen = %server.address, jobs = catalog.jobs.len(), "started");
+    tracing::info!(listen = %server.address, jobs = catalog.first_copies().count(), "started");
     systemd.ready();
     drop(engine);
 

@@ -64,7 +64,9 @@ impl From<Logged> for PurgeRecord {
 impl Engine {
     pub async fn explain(&self, state: &State, key: &str) -> Result<Explanation> {
         let fitting = self.catalog.jobs.iter().filter(|job| job.key.could_make(key.as_bytes()));
-        let job = fitting.max_by_key(|job| job.key.fixed_length()).map(|job| &**job);
+        let job = fitting.max_by_key(|job| job.key.fixed_length());
+        let job =
+            job.and_then(|job| self.readiest(self.catalog.copies(&job.family).map(|copy| &**copy)));
         let mut ttl = None;
         for (_, cache) in
             self.caches.iter().filter(|(name, _)| job.is_none_or(|job| job.cache == **name))
@@ -79,7 +81,7 @@ impl Engine {
         let comparison = comparison.and_then(Result::ok);
         Ok(Explanation {
             key: key.to_owned(),
-            job: job.map(|job| job.name.clone()),
+            job: job.map(|job| job.family.clone()),
             exists: ttl.is_some(),
             ttl_ms: ttl
                 .and_then(|ttl| if let Ttl::Millis(millis) = ttl { Some(millis) } else { None }),

@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub use changes::{Phase, Track};
+pub use changes::Track;
 pub use explain::{Comparison, Explanation, PurgeRecord};
 pub use filter::Download;
 pub use lookup::{Answer, Lookups};
@@ -45,7 +45,7 @@ pub use watch::{Standing, Watch};
 use crate::cache::Cache;
 use crate::config::Catalog;
 use crate::model::{Job, Pause, Time};
-use crate::source::Source;
+use crate::source::{Company, Source};
 use crate::state::JobRecord;
 
 /// A catalog, with a handle on each of its sources and caches. Nothing connects until it is used.
@@ -111,6 +111,28 @@ impl Engine {
             .pause
             .max(self.source(job).pause())
             .is_some_and(|pause| pause.holds_at(chrono::Utc::now()))
+    }
+
+    /// Whether one of the catalog's caches is known not to answer, or not in good time.
+    fn is_slow(&self, cache: &str) -> bool {
+        let watch = self.watches[cache].lock();
+        watch.standing.is_down() || watch.is_slow
+    }
+
+    /// Of some copies of a job, the first whose cache answers, or else the first.
+    pub fn readiest<'a>(&self, copies: impl Iterator<Item = &'a Job>) -> Option<&'a Job> {
+        copies.min_by_key(|job| self.is_slow(&job.cache))
+    }
+
+    /// The copies of `job` that may run along with it.
+    fn company(&self, job: &Job) -> Company {
+        let is_there = |copy: &&Arc<Job>| copy.name == job.name || !self.is_slow(&copy.cache);
+        let copies = if job.copies > 1 {
+            self.catalog.copies(&job.family).filter(is_there).count()
+        } else {
+            1
+        };
+        Company { job: job.family.clone(), copies }
     }
 
     /// Tells each source of its pause.

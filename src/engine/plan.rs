@@ -61,10 +61,11 @@ impl Engine {
         examples: usize,
     ) -> Plan {
         let began = Instant::now();
-        let mut report = Report::running(&job.name, request.trigger, Utc::now());
+        let mut report = Report::running(job, request.trigger, Utc::now());
         let (cache, mut memory) = (&self.caches[&job.cache], None);
         let preview = Preview::new(examples);
-        let mut reading = self.source(job).read(&job.query, Freshness::MayLag);
+        let mut reading =
+            self.source(job).read_with(self.company(job), &job.query, Freshness::MayLag);
 
         let previewing = async {
             memory = cache.memory().await?;

@@ -117,7 +117,7 @@ async fn settle<'a>(refresh: &Refresh<'_>, fate: Fate, keys: &[&'a [u8]]) -> Res
             if let (Some(_), [Ok(old)]) =
                 (job.filter, &Vec::from_iter(lost.iter().map(|key| str::from_utf8(key)))[..])
             {
-                cache.remove_journal(old).await?;
+                cache.only_redis()?.remove_journal(old).await?;
             }
         }
         (Effect::Write(_), Fate::Hold) if job.expiry == Expiry::Never => {}

@@ -113,7 +113,7 @@ impl Session<'_> {
         let (reread, had_work) = (round.reread, !round.keys.is_empty());
         let reason = if round.has_changes { Reason::Change } else { Reason::Refresh };
         for attempt in (1..=ATTEMPTS).take_while(|_| had_work) {
-            if !round.unrecorded.is_empty() {
+            if let (Some(redis), false) = (writer.cache.redis(), round.unrecorded.is_empty()) {
                 // No older batch may land on these after this read's.
                 let twins = round.unrecorded.iter().flat_map(|(version, key)| {
                     self.job.twins().filter_map(|twin| Some((*version, twin.of(key)?)))
@@ -125,7 +125,7 @@ impl Session<'_> {
                     .chain(&twins)
                     .map(|(version, key)| (*version, &key[..]))
                     .collect();
-                writer.cache.record(&keys).await?;
+                redis.record(&keys).await?;
             }
             let is_anothers = self.engine.catalog.is_anothers(self.job);
             for (_, want) in round.keys.iter_mut().filter(|(key, _)| is_anothers(key)) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use chrono::Utc;
 use tokio::sync::watch;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Engine;
@@ -16,8 +16,12 @@ use crate::model::{
     Counts, Error, History, Job, LastRun, Loss, Report, Result, Retry, Settled, Status, Time,
     Trigger,
 };
-use crate::source::{Freshness, Reading};
+use crate::source::{Company, Freshness, Reading};
 use crate::state::{Claim, Stamp, State};
+
+/// How often a run may begin, and how long it waits each time for a new primary.
+const PASSES: usize = 6;
+const FAILOVER: Duration = Duration::from_secs(60);
 
 /// Who wants a run, and how.
 pub struct Request {
@@ -36,7 +40,7 @@ impl Engine {
     /// Runs `job`, unless its lease is not to be had. It fails only if the run could not begin.
     pub async fn run(&self, state: &State, job: &Job, request: &Request) -> Result<Option<Report>> {
         let began = Instant::now();
-        let mut report = Report::running(&job.name, request.trigger, Utc::now());
+        let mut report = Report::running(job, request.trigger, Utc::now());
         let Some((lease, record)) = state.lease(&job.name, request.claim, Some(&report)).await?
         else {
             return Ok(None);
@@ -44,7 +48,10 @@ impl Engine {
         let (session, mut reading) =
             (Session::begin(self, state, job, &lease, record, request.lead).await?, None);
         let ending = session
-            .keep(&request.cancel, session.run(request, report.started_at, &mut reading))
+            .keep(
+                &request.cancel,
+                session.run_through_failovers(request, report.started_at, &mut reading),
+            )
             .await;
         if let Some(reading) = reading {
             // A job that keeps timing out says more about itself than about its source.
@@ -70,19 +77,72 @@ impl Engine {
 }
 
 impl Session<'_> {
+    /// A replica that was promoted may lack any of the run's writes, and a slot that has moved may
+    /// have taken the fence along. So the run then begins again, and writes what is missing.
+    ///
     /// The caller keeps `reading`, to see its query stopped even if this is dropped.
-    async fn run(
+    async fn run_through_failovers(
         &self,
         request: &Request,
         started: Time,
         reading: &mut Option<Reading>,
     ) -> Result<(Refreshed, Stamp)> {
-        let purpose =
-            if request.trigger == Trigger::Manual { Purpose::RunForAll } else { Purpose::Run };
+        let cache = &self.engine.caches[&self.job.cache];
         // If it tried until the cache is back, it would overtake the jobs that failed before it.
-        if let (Some(error), Purpose::Run) = (self.engine.watched(&self.job.cache).error, purpose) {
+        if let (Some(error), false) =
+            (self.engine.watched(&self.job.cache).error, request.trigger == Trigger::Manual)
+        {
             return Err(Error { retry: Retry::Passing, ..error });
         }
+        // One that makes up for a failure is alone in that.
+        let mut company = self.engine.company(self.job);
+        if matches!(request.trigger, Trigger::CacheLost | Trigger::Retry) {
+            company.copies = 1;
+        }
+        let mut passes = 1..;
+        loop {
+            let outcome = self.run(request, started, company.clone(), reading).await;
+            let is_whole = match &outcome {
+                Ok((_, stamp)) => matches!(stamp, Stamp::At(_)),
+                Err(error) => error.retry == Retry::Permanent,
+            };
+            let fence =
+                self.fence.lock().take().filter(|_| !is_whole && passes.next() < Some(PASSES));
+            let Some((redis, fence)) = cache.redis().zip(fence) else { return outcome };
+            if !redis.may_have_moved(&fence).await {
+                return outcome;
+            }
+            if let Some(reading) = reading.take() {
+                reading.close().await;
+            }
+            let back = async {
+                while cache.claim(self.state.id()).await.is_err() {
+                    sleep(Duration::from_millis(200)).await;
+                }
+            };
+            if timeout(FAILOVER, back).await.is_err() {
+                return outcome;
+            }
+            tracing::warn!(
+                job = self.job.name,
+                "the primaries of cache `{}` have changed; `{}` begins again",
+                self.job.cache,
+                self.job.name
+            );
+            request.counts.send_replace(Counts::default());
+            self.incomplete.store(false, Ordering::Relaxed);
+            company.copies = 1;
+        }
+    }
+    async fn run(
+        &self,
+        request: &Request,
+        started: Time,
+        company: Company,
+        reading: &mut Option<Reading>,
+    ) -> Result<(Refreshed, Stamp)> {
+        let purpose =
+            if request.trigger == Trigger::Manual { Purpose::RunForAll } else { Purpose::Run };
         let (guard, backlog) = self.open(purpose).await?;
         let source = self.engine.source(self.job);
         // A filter from a replica that lags would deny the newest rows.
@@ -94,7 +154,7 @@ impl Session<'_> {
             guard.distrust_replica().await?;
         }
         let freshness = if may_lag { Freshness::MayLag } else { Freshness::Latest };
-        let reading = reading.insert(source.read(&self.job.query, freshness));
+        let reading = reading.insert(source.read_with(company, &self.job.query, freshness));
         if self.job.filter.is_none() {
             reading.start();
         }
@@ -117,6 +177,10 @@ impl Session<'_> {
         };
         let (refreshed, narrowed) = tokio::join!(full, self.reread_until(&guard, &read));
         let refreshed = refreshed.and_then(|refreshed| narrowed.map(|()| refreshed))?;
+        if let Some(redis) = self.engine.caches[&self.job.cache].redis() {
+            // The primary that has had the writes may be the last to hear that it is none.
+            redis.confirm().await?;
+        }
         let stamp = self.stamp(&guard).await?;
 
         self.incomplete.fetch_or(guard.overflowed(), Ordering::Relaxed);
@@ -221,7 +285,7 @@ pub(super) fn conclude(
                     format!("over half of its keys have no row any more: {held} of {}", held + keys)
                 }
             };
-            let now = format!("remove them now with `preheat warm --force {}`", job.name);
+            let now = format!("remove them now with `preheat warm --force {}`", job.family);
             let help = match hold.ends(job.hold) {
                 Some(end) => {
                     format!("they go if a run after {} agrees; or {now}", end.format("%F %T UTC"))

@@ -7,6 +7,7 @@ use std::time::Duration;
 use chrono::Utc;
 use futures_util::TryStreamExt;
 use humantime::format_duration;
+use parking_lot::Mutex;
 use tokio::sync::MappedMutexGuard;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::sync::CancellationToken;
@@ -17,11 +18,11 @@ use super::guard::{Backlog, Guard, Lane, Purpose};
 use super::index::Index;
 use super::ledger::{Ledger, Log};
 use super::writer::{Unannounced, Writer};
-use crate::cache::{Pace, Stamped};
+use crate::cache::{Fence, Pace, Stamped};
 use crate::model::{
     Changed, Error, History, Job, Notice, Reason, Report, Result, Scope, Status, Trigger, Words,
 };
-use crate::state::{Book, JobRecord, Lease, Progress, Release, Stamp, State};
+use crate::state::{Book, JobRecord, Lease, Progress, Release, Renewal, Stamp, State};
 
 /// How some work ended: with its outcome, or early.
 pub(super) type Ending<T> = Result<T, (Status, Error)>;
@@ -48,6 +49,8 @@ pub(super) struct Session<'a> {
     pub is_busy: AtomicBool,
     /// That of the narrowed reads.
     pub pace: Pace,
+    /// The last that was raised.
+    pub fence: Mutex<Option<Fence>>,
     owes_event: AtomicBool,
     /// Whether all that the job has in the cache is where its present settings say.
     has_moved_in: AtomicBool,
@@ -81,6 +84,7 @@ impl<'a> Session<'a> {
             incomplete: false.into(),
             is_busy: false.into(),
             pace: Pace::default(),
+            fence: None.into(),
             has_moved_in: false.into(),
             owes_event: record.owes_event.into(),
             record,
@@ -92,8 +96,9 @@ impl<'a> Session<'a> {
         let cache = &self.engine.caches[&self.job.cache];
         cache.claim(self.state.id()).await?;
         let fence = cache.raise_fence(&self.job.name).await?;
+        *self.fence.lock() = Some(fence.clone());
         self.state.confirm(self.lease).await?;
-        if self.record.owes_event {
+        if self.owes_event.load(Ordering::Relaxed) {
             // What the last holder wrote is not known, but now no more of it can land.
             let mut changed = Changed::under(self.job.key.prefix());
             if let Some(old) = &self.record.history.place {
@@ -101,7 +106,7 @@ impl<'a> Session<'a> {
             }
             let notice = Notice {
                 reason: Reason::Refresh,
-                job: Some(self.job.name.clone()),
+                job: Some(self.job.family.clone()),
                 scope: Scope::Prefix(changed.prefix().to_owned()),
             };
             self.state.advance(self.lease, self.progress(Some(notice), None), Utc::now()).await?;
@@ -163,8 +168,12 @@ impl<'a> Session<'a> {
         cancel: &CancellationToken,
         work: impl Future<Output = Result<T>>,
     ) -> Ending<T> {
-        let keeper =
-            AbortOnDropHandle::new(tokio::spawn(keep(self.state.clone(), self.lease.clone())));
+        let cancel = &cancel.child_token();
+        let keeper = AbortOnDropHandle::new(tokio::spawn(keep(
+            self.state.clone(),
+            self.lease.clone(),
+            cancel.clone(),
+        )));
         tokio::select! {
             biased;
             paused = self.engine.source(self.job).paused() => Err((Status::Cancelled, paused)),
@@ -241,14 +250,15 @@ pub(super) async fn bounded<T>(
 }
 
 /// Renews `lease`, and returns only when it is lost or may be.
-async fn keep(state: State, lease: Lease) {
+async fn keep(state: State, lease: Lease, cancel: CancellationToken) {
     let mut safe_until = Instant::now() + Lease::TERM;
     loop {
         sleep(Lease::TERM / 5).await;
         let asked = Instant::now();
         // After a stall the lease may still be untaken, so there is always one more try.
         match timeout_at(safe_until.max(asked + Lease::TERM / 10), state.renew(&lease)).await {
-            Ok(Ok(true)) => safe_until = asked + Lease::TERM,
+            Ok(Ok(Renewal::Granted)) => safe_until = asked + Lease::TERM,
+            Ok(Ok(Renewal::Cancelled)) => cancel.cancel(),
             Ok(Err(_)) if Instant::now() < safe_until => {}
             _ => return,
         }

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use super::Engine;
 use crate::config::{Level, Problem};
-use crate::model::{Error, Expiry, Job, Renderer, Retry, same_columns};
+use crate::model::{Error, Expiry, Job, Renderer, Result, Retry, same_columns};
 use crate::source::changes::{Finding, Gravity, Usage};
 use crate::state::State;
 
@@ -23,7 +23,7 @@ impl Engine {
             if let Err(error) = source.probe().await {
                 return vec![(Retry::Passing, self.problem(&format!("sources.{name}"), error))];
             }
-            let jobs = self.catalog.jobs.iter().filter(|job| job.source == *name);
+            let jobs = self.catalog.first_copies().filter(|job| job.source == *name);
             [
                 join_all(jobs.map(|job| self.verify_job(job))).await.concat(),
                 self.verify_log(name).await,
@@ -31,21 +31,13 @@ impl Engine {
             ]
             .concat()
         });
-        let caches = self.caches.iter().map(|(name, cache)| async move {
-            let probing = async {
-                cache.probe().await?;
-                cache.probe_write(format!("{}probe", self.catalog.own_prefix()).as_bytes()).await?;
-                for job in self.catalog.jobs.iter().filter(|job| job.cache == *name) {
-                    let key = job.key.literals().join("0");
-                    cache
-                        .probe_write(key.as_bytes())
-                        .await
-                        .map_err(|error| error.within(format_args!("job `{}`", job.name)))?;
-                }
-                Ok(())
-            };
-            let error = probing.await.err()?;
-            Some((Retry::Passing, self.problem(&format!("caches.{name}"), error)))
+        let caches = self.caches.keys().map(|name| async move {
+            let errors = self.verify_cache(name).await.unwrap_or_else(|error| vec![error]);
+            Vec::from_iter(
+                errors
+                    .into_iter()
+                    .map(|error| (Retry::Passing, self.problem(&format!("caches.{name}"), error))),
+            )
         });
         let state = async {
             let error = State::probe(&self.catalog.state).await.err()?;
@@ -76,25 +68,52 @@ impl Engine {
         verdict
     }
 
-    /// A warning, if `cache` may evict keys that are meant never to expire.
+    /// What keeps the jobs from writing to the cache of that `name`.
+    async fn verify_cache(&self, name: &str) -> Result<Vec<Error>> {
+        self.caches[name].probe().await?;
+        let Some(redis) = self.caches[name].redis() else { return Ok(Vec::new()) };
+        let jobs = Vec::from_iter(
+            self.catalog.jobs.iter().filter(|job| job.cache == name).map(|job| &**job),
+        );
+        let refusals = redis.refusals(&jobs).await?;
+        if refusals.is_empty() {
+            redis.probe_write(format!("{}probe", self.catalog.own_prefix()).as_bytes()).await?;
+        }
+        Ok(refusals)
+    }
+
+    /// A warning, if `cache` may evict keys that are meant never to expire, or hides what it does.
     async fn verify_policy(&self, cache: &str) -> Option<Problem> {
-        let mut jobs = self.catalog.jobs.iter();
-        let job = jobs.find(|job| job.cache == cache && job.expiry == Expiry::Never)?;
-        let policy = self.caches[cache].policy_that_evicts_all().await.ok()??;
-        let error = Error::permanent(format!(
-            "cache `{cache}` has the eviction policy {policy}, so when it is full it drops even \
-             keys that never expire, such as those of job `{}`",
-            job.name
-        ))
-        .help("set `maxmemory-policy` to volatile-lru or noeviction; else they are missing until a refill");
+        let redis = self.caches[cache].redis()?;
+        let error = if redis.may_ask_info().await == Ok(false) {
+            Error::permanent(format!(
+                "cache `{cache}` does not allow INFO. Lost keys and undone purges are noticed as soon as ever; but a restart or a \
+                 failover while no daemon runs goes unnoticed by filters, and evictions can pass for a flush"
+            ))
+            .help("grant `+info` if you can; docs/caches.md has the rest")
+        } else {
+            let job = self
+                .catalog
+                .jobs
+                .iter()
+                .find(|job| job.cache == cache && job.expiry == Expiry::Never)?;
+            let policy = redis.policy_that_evicts_all().await.ok()??;
+            Error::permanent(format!(
+                "cache `{cache}` has the eviction policy {policy}, so when it is full it drops even \
+                 keys that never expire, such as those of job `{}`",
+                job.family
+            ))
+            .help("set `maxmemory-policy` to volatile-lru or noeviction; else they are missing until a refill")
+        };
         Some(Problem { level: Level::Warning, ..self.problem(&format!("caches.{cache}"), error) })
     }
 
     /// What keeps the jobs that follow the log of `source` from doing so.
     async fn verify_log(&self, source: &str) -> Vec<(Retry, Problem)> {
-        let Some((_, jobs)) = self.followers().find(|(name, _)| *name == source) else {
+        let Some((_, mut jobs)) = self.followers().find(|(name, _)| *name == source) else {
             return Vec::new();
         };
+        jobs.retain(|job| job.name == job.family);
         let findings = self.sources[source].examine(&self.catalog.namespace, &jobs).await;
         let problem = |Finding { job, gravity, error }| {
             let (path, subject) = match job {
@@ -161,9 +180,13 @@ impl Engine {
             problems.extend(checking.await.err().map(|error| problem("cursor", error)));
         }
         if let Some(filter) = job.filter {
-            let outcome = self.caches[&job.cache].loading(job.key.prefix(), filter.format).await;
-            let mistake = outcome.err().filter(|error| error.retry == Retry::Permanent);
-            problems.extend(mistake.map(|error| problem("format", error)));
+            for redis in
+                self.catalog.copies(&job.name).filter_map(|copy| self.caches[&copy.cache].redis())
+            {
+                let outcome = redis.loading(job.key.prefix(), filter.format).await;
+                let mistake = outcome.err().filter(|error| error.retry == Retry::Permanent);
+                problems.extend(mistake.map(|error| problem("format", error)));
+            }
         }
         problems
     }

@@ -14,6 +14,7 @@ use crate::model::{Error, Result, Time};
 use crate::state::State;
 
 pub(super) const PERIOD: Duration = Duration::from_millis(250);
+const SLOW: Duration = Duration::from_secs(1);
 /// How long a cache that is away may hold up a start or a stop.
 const SETTLE: Duration = Duration::from_secs(2);
 
@@ -46,6 +47,8 @@ pub struct Watch {
     pub standing: Standing,
     /// Why it is down.
     pub error: Option<Error>,
+    /// The look under way is taking long, as at a frozen server.
+    pub is_slow: bool,
     /// When it last came back.
     pub recovered: Option<Time>,
     /// How often it was found wiped.
@@ -135,8 +138,7 @@ impl Engine {
         heartbeat: Heartbeat,
         known: &mut Option<Expected>,
     ) -> Result<Claimed> {
-        let (state, address) =
-            (purger.state(), self.catalog.caches[cache].server.address.identity());
+        let (state, address) = (purger.state(), self.catalog.cache_address(cache));
         let expected = match *known {
             Some(expected) => expected,
             None => *known.insert(Expected {
@@ -144,7 +146,13 @@ impl Engine {
                 mark: state.applied_up_to(cache).await?,
             }),
         };
-        let claimed = self.caches[cache].claim_soon(state.id(), heartbeat).await?;
+        let mut claiming = std::pin::pin!(self.caches[cache].claim_soon(state.id(), heartbeat));
+        let early = timeout(SLOW, &mut claiming).await;
+        self.watches[cache].lock().is_slow = early.is_err();
+        let claimed = match early {
+            Ok(claimed) => claimed?,
+            Err(_) => claiming.await?,
+        };
         let Claimed::Ours(stamp) = claimed else { return Ok(claimed) };
         if stamp < expected.stamp {
             *known = None;
@@ -156,7 +164,7 @@ impl Engine {
 
     /// Notes that `cache` has gone back to `stamp`.
     pub(super) async fn note_wipe(&self, state: &State, cache: &str, stamp: i64) -> Result<()> {
-        let address = self.catalog.caches[cache].server.address.identity();
+        let address = self.catalog.cache_address(cache);
         if stamp == 0 && self.caches[cache].is_crowded().await? {
             // That was no flush. Sampling shows whose keys went with the stamp.
             return state.forget_stamps(&address).await;

@@ -1,13 +1,14 @@
 //! One read's writes: past the purges, through the fences, and noted for an event.
 
 use std::borrow::Cow;
+use std::sync::atomic::AtomicU64;
 
 use hashbrown::HashSet;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::guard::{Guard, Lane, Want};
 use super::ledger::Ledger;
-use crate::cache::{Cache, Passage, Urgency, Write};
+use crate::cache::{Cache, Passage, Stroke, Urgency, Write};
 use crate::model::{Changed, Job, Notice, Reason, RedisType, Result, Twin, Words, tagging};
 
 #[derive(Clone, Copy)]
@@ -25,6 +26,8 @@ pub(super) struct Writer<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Target<'a> {
     Keys,
+    /// Keys with the values that they have, for the sake of their TTLs.
+    Renewals,
     Backups(&'a Twin),
     /// That keys have no row: under the namespace, and as the `missing_value` in their own place.
     Markers(&'a Twin),
@@ -35,7 +38,7 @@ impl<'a> Target<'a> {
     pub fn twin(self) -> Option<&'a Twin> {
         match self {
             Self::Backups(twin) | Self::Markers(twin) => Some(twin),
-            Self::Keys | Self::StandIns => None,
+            Self::Keys | Self::Renewals | Self::StandIns => None,
         }
     }
 
@@ -56,12 +59,13 @@ impl Writer<'_> {
     ) -> Result<HashSet<&'e [u8]>> {
         let (mut writes, mut left) = (Vec::from_iter(writes), HashSet::new());
         let kind = match target {
-            Target::Keys | Target::Backups(_) => self.job.key_type.stored_as(),
+            Target::Keys | Target::Renewals | Target::Backups(_) => self.job.key_type.stored_as(),
             Target::Markers(_) | Target::StandIns => RedisType::String,
         };
         let serves_readers = self.lane == Lane::Narrowed && self.job.lookup.is_some();
         let urgency = if serves_readers { Urgency::ReadersWait } else { Urgency::Usual };
-        while !writes.is_empty() {
+        let mut screen = |writes: &mut Vec<&Write<'e>>| {
+            let mut overtaken = Vec::new();
             let pass = self.guard.screen(self.lane, Want::Load, |purged| {
                 let pairs =
                     tags.iter().map(tagging::split).filter(|(tag, _)| purged.covers_tag(tag));
@@ -70,11 +74,14 @@ impl Writer<'_> {
                     let key = target.origin(write.entry.key());
                     purged.covers(&key) || tagged.contains(&*key)
                 };
-                let keys = writes.extract_if(.., is_purged).map(|write| write.entry.key());
-                keys.inspect(|key| _ = left.insert(*key))
-                    .map(|key| target.origin(key).into())
-                    .collect()
+                overtaken.extend(writes.extract_if(.., is_purged).map(|write| write.entry.key()));
+                overtaken.iter().map(|key| target.origin(key).into()).collect()
             });
+            left.extend(overtaken.iter().copied());
+            (pass, overtaken)
+        };
+        while !writes.is_empty() {
+            let (pass, _) = screen(&mut writes);
             if matches!(target, Target::Keys) {
                 self.unannounced.note(writes.iter().map(|write| write.entry.key()));
             }
@@ -82,6 +89,16 @@ impl Writer<'_> {
                 Passage::Done => break,
                 Passage::Behind => self.guard.renew(&pass).await?,
             }
+        }
+        if self.cache.redis().is_none() && !writes.is_empty() {
+            // No fence has refused what a purge overtook on the way. A narrowed read may come before
+            // the deleting, so it is asked for once more.
+            self.guard.follow().await?;
+            let (_, overtaken) = screen(&mut writes);
+            self.cache.strike(Stroke::Delete, &overtaken, &AtomicU64::new(0)).await?;
+            self.guard.screen(self.lane, Want::Load, |_| {
+                overtaken.iter().map(|key| target.origin(key).into()).collect()
+            });
         }
         Ok(left)
     }
@@ -95,10 +112,13 @@ impl Writer<'_> {
     /// Removes those of `keys` that no purge has overtaken, with their backups, and returns them.
     pub async fn remove<'k>(&self, keys: &[&'k [u8]]) -> Result<Vec<&'k [u8]>> {
         let mut keys = keys.to_vec();
-        loop {
-            let pass = self.guard.screen(self.lane, Want::Prune, |purged| {
+        let screen = |keys: &mut Vec<&[u8]>| {
+            self.guard.screen(self.lane, Want::Prune, |purged| {
                 keys.extract_if(.., |key| purged.covers(key)).map(<[u8]>::to_vec).collect()
-            });
+            })
+        };
+        loop {
+            let pass = screen(&mut keys);
             self.unannounced.note(keys.iter().copied());
             let backups = self
                 .job
@@ -109,7 +129,13 @@ impl Writer<'_> {
             let all: Vec<_> =
                 keys.iter().copied().chain(backups.iter().map(Vec::as_slice)).collect();
             match self.cache.remove(&pass, &all).await? {
-                Passage::Done => return Ok(keys),
+                Passage::Done if self.cache.redis().is_some() => return Ok(keys),
+                Passage::Done => {
+                    // A later read may just have written one of them.
+                    self.guard.follow().await?;
+                    screen(&mut keys);
+                    return Ok(keys);
+                }
                 Passage::Behind => self.guard.renew(&pass).await?,
             }
         }
@@ -134,7 +160,7 @@ impl Unannounced {
         let changed = self.lock();
         (!changed.is_empty()).then(|| Notice {
             reason,
-            job: Some(job.name.clone()),
+            job: Some(job.family.clone()),
             scope: changed.scope(),
         })
     }

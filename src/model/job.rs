@@ -11,7 +11,12 @@ use super::{
 
 #[derive(Clone, Debug)]
 pub struct Job {
+    /// A job with several caches is a copy for each, with a lease, a ledger and runs of its own.
+    /// The first has the job's name, and the others are called as in `products@eu`.
     pub name: String,
+    /// The name in the configuration, and how many copies have it.
+    pub family: String,
+    pub copies: usize,
     pub source: String,
     pub cache: String,
     /// Which database and which server those names stand for, without any secret.
@@ -47,6 +52,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn answers_to(&self, name: &str) -> bool {
+        self.name == name || self.family == name
+    }
+
     pub fn place(&self) -> Place {
         Place {
             cache: self.cache.clone(),
@@ -215,6 +224,8 @@ impl Job {
     pub fn example(schedule: Schedule, expiry: Expiry) -> Self {
         Self {
             name: "job".into(),
+            family: "job".into(),
+            copies: 1,
             source: "source".into(),
             cache: "cache".into(),
             source_address: String::new(),

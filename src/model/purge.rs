@@ -121,6 +121,9 @@ pub struct Purge {
     /// that with the job's other reads just as it does a purge.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub errand: Option<(String, Errand)>,
+    /// The daemon that logged it, and applies it for as long as it lives.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub daemon: Option<i64>,
 }
 
 /// Why keys that were not purged are to be read.
@@ -144,7 +147,7 @@ pub enum Reach {
 
 impl Purge {
     pub fn new(selector: Selector, mode: Mode, actor: Actor, template: Option<Template>) -> Self {
-        Self { selector, mode, actor, template, taken: BTreeMap::new(), errand: None }
+        Self { selector, mode, actor, template, taken: BTreeMap::new(), errand: None, daemon: None }
     }
 
     pub fn errand(errand: Errand, job: &str, keys: Vec<String>, at: Time) -> Self {
@@ -195,7 +198,7 @@ impl Purged {
                 self.prefix_lengths.insert(prefix.len());
             }
             Selector::Job(name) => {
-                self.all |= *name == job.name;
+                self.all |= job.answers_to(name);
                 let new = purge.template.clone().filter(|new| !self.templates.contains(new));
                 self.templates.extend(new);
             }

@@ -5,11 +5,14 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Error, FilterReport, Found, Time};
+use super::{Error, FilterReport, Found, Job, Time};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Report {
     pub job: String,
+    /// Where the job has several. Each has its own runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cache: Option<String>,
     pub status: Status,
     pub trigger: Trigger,
     #[serde(flatten)]
@@ -29,9 +32,10 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn running(job: &str, trigger: Trigger, started_at: Time) -> Self {
+    pub fn running(job: &Job, trigger: Trigger, started_at: Time) -> Self {
         Self {
-            job: job.to_owned(),
+            job: job.family.clone(),
+            cache: (job.copies > 1).then(|| job.cache.clone()),
             status: Status::Running,
             trigger,
             counts: Counts::default(),
@@ -42,6 +46,13 @@ impl Report {
             error: None,
             help: None,
         }
+    }
+
+    /// The job, and the cache if it has several.
+    pub fn subject(&self) -> String {
+        self.cache
+            .as_ref()
+            .map_or_else(|| self.job.clone(), |cache| format!("{}@{cache}", self.job))
     }
 
     /// Ends the run other than `ok`.

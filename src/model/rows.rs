@@ -22,7 +22,7 @@ pub struct Cell<'a> {
 }
 
 /// Some consecutive rows of one query.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Rows {
     width: usize,
     /// With this many cells it is full, however small they are.

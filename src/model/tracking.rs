@@ -130,7 +130,7 @@ impl fmt::Display for TableName {
 }
 
 /// What some changes mean for one job. However many they are, it takes bounded memory.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Touched {
     /// Keys, or a filter's items.
     keys: HashSet<String>,

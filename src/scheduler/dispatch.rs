@@ -31,16 +31,22 @@ impl Scheduler {
     pub(super) fn start_what_is_due(&mut self, shutdown: &Shutdown) -> Time {
         let (now, engine) = (Utc::now(), self.engine.clone());
         let (mut due, mut next_look) = (Vec::new(), now + LONGEST_WAIT);
+        let roster = self.state.roster();
+        for slot in self.slots.values_mut() {
+            slot.note_due(now);
+        }
         for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
             let next = slot.next_run(now);
+            let is_opening = roster.leads() && engine.is_opening(&slot.job);
+            let is_anothers = slot.askers.is_empty()
+                && !slot.was_left()
+                && !roster.is_first_for(&slot.job.family);
             if next.is_some_and(|next| next.at <= now) {
                 slot.rereading().inspect(|session| session.is_wanted.cancel());
             }
             due.extend(
-                next.filter(|next| {
-                    next.at <= now && slot.is_free() && !engine.is_opening(&slot.job)
-                })
-                .map(|next| (next, slot)),
+                next.filter(|next| next.at <= now && slot.is_free() && !is_opening && !is_anothers)
+                    .map(|next| (next, slot)),
             );
             // What has its time and cannot start yet is looked at again soon.
             for at in next.map(|next| next.at).into_iter().chain(slot.other_work(now)) {

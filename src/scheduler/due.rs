@@ -94,7 +94,7 @@ fn scheduled(job: &Job, last: LastRun) -> Option<Time> {
     if let Schedule::Cron(cron) = &job.schedule {
         return cron.next_after(last.started);
     }
-    let beat = Beat::of(&job.name, job.interval()?);
+    let beat = Beat::of(&job.family, job.interval()?);
     let next = match last.trigger {
         Trigger::Peak | Trigger::Retry => beat.next_after(last.started),
         _ => beat.rejoin(last.started),

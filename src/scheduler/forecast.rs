@@ -26,7 +26,7 @@ pub fn forecast(
 
 /// The runs after `time`, of a job that has been on time until then.
 pub fn forecast_after(job: &Job, lead: Duration, time: Time) -> impl Iterator<Item = Due> {
-    let last = job.interval().map_or(time, |period| Beat::of(&job.name, period).last_up_to(time));
+    let last = job.interval().map_or(time, |period| Beat::of(&job.family, period).last_up_to(time));
     let mut record = JobRecord::default();
     pretend(job, &mut record, Due { at: last, trigger: Trigger::Schedule }, lead);
     forecast(job, record, Outlook::starting(last, lead), last).skip_while(move |due| due.at <= time)

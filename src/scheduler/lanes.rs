@@ -1,6 +1,6 @@
 //! How many runs may be under way, so that a slow source keeps no other waiting.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::config::Catalog;
 use crate::model::Job;
@@ -9,12 +9,13 @@ pub struct Lanes<'a> {
     catalog: &'a Catalog,
     /// How many runs each source has, if it has any.
     busy: HashMap<String, usize>,
-    running: usize,
+    /// The jobs that are running. The copies of one share a query, and so a lane.
+    running: HashSet<String>,
 }
 
 impl<'a> Lanes<'a> {
     pub fn new<'j>(catalog: &'a Catalog, running: impl Iterator<Item = &'j Job>) -> Self {
-        let mut lanes = Self { catalog, busy: HashMap::new(), running: 0 };
+        let mut lanes = Self { catalog, busy: HashMap::new(), running: HashSet::new() };
         running.for_each(|job| lanes.count(job));
         lanes
     }
@@ -26,7 +27,8 @@ impl<'a> Lanes<'a> {
         let kept = usize::from(busy > 0 && self.busy.len() < self.catalog.sources.len());
         let permits =
             self.catalog.sources.get(&job.source).map_or(0, |it| it.limits.max_concurrent);
-        let fits = busy < permits && self.running + kept < self.catalog.max_concurrent_runs;
+        let fits = self.running.contains(&job.family)
+            || busy < permits && self.running.len() + kept < self.catalog.max_concurrent_runs;
         if fits {
             self.count(job);
         }
@@ -34,7 +36,8 @@ impl<'a> Lanes<'a> {
     }
 
     fn count(&mut self, job: &Job) {
-        *self.busy.entry(job.source.clone()).or_default() += 1;
-        self.running += 1;
+        if self.running.insert(job.family.clone()) {
+            *self.busy.entry(job.source.clone()).or_default() += 1;
+        }
     }
 }

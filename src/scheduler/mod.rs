@@ -139,36 +139,45 @@ impl Scheduler {
             let wait = next_look
                 .map_or(Duration::MAX, |next| (next - Utc::now()).to_std().unwrap_or_default());
             let looked = tokio::select! {
-                            biased;
-                            _ = pulses.tick() => {
-                                pulse(self.census);
-                                continue;
-                            }
-                            () = shutdown.drain.cancelled(), if !draining => continue,
-                            Some(Ok((job, extended))) = self.extensions.join_next() => {
-                                self.slots.entry(job).and_modify(|slot| slot.extended = extended);
-            self.next_look = None;
-                                continue;
-                            }
-                            () = state.stirred() => self.read_records().await,
-                            () = alarm.rung() => {
-                                if Utc::now() < std::mem::replace(&mut last_look, Utc::now()) {
-                                    self.since.0 = self.since.0.min(last_look);
-                                    self.slots.values_mut().for_each(|slot| slot.replan(last_look));
-            self.look_out(last_look);
-                                }
-                                self.read_records().await
-                            }
-                            () = purges.next() => self.read_purges().await,
-                            Some(ended) = self.sessions.join_next_with_id() => self.finish(ended, &mut announce).await,
-                            Some(command) = self.commands.recv() => self.obey(command).await,
-                            () = sleep(wait) => continue,
-                        };
+                biased;
+                _ = pulses.tick() => {
+                    pulse(self.census);
+                    continue;
+                }
+                () = shutdown.drain.cancelled(), if !draining => continue,
+                Some(Ok((job, extended))) = self.extensions.join_next() => {
+                    self.slots.entry(job).and_modify(|slot| slot.extended = extended);
+                    self.next_look = None;
+                    continue;
+                }
+                () = state.stirred() => self.read_records().await,
+                () = alarm.rung() => {
+                    if Utc::now() < std::mem::replace(&mut last_look, Utc::now()) {
+                        self.since.0 = self.since.0.min(last_look);
+                        self.slots.values_mut().for_each(|slot| slot.replan(last_look));
+                        self.look_out(last_look);
+                    }
+                    self.read_records().await
+                }
+                () = purges.next() => self.read_purges().await,
+                Some(ended) = self.sessions.join_next_with_id() => self.finish(ended, &mut announce).await,
+                Some(command) = self.commands.recv() => self.obey(command).await,
+                () = sleep(wait) => continue,
+            };
             if let (true, Err(error)) = (std::mem::replace(&mut was_fine, looked.is_ok()), &looked)
             {
                 tracing::warn!("cannot see what is due: {error}");
             }
             if looked.is_err() {
+                // The alarm will have rung again, and would come before these for as long as this lasts.
+                while let Some(ended) = self.sessions.try_join_next_with_id() {
+                    _ = self.finish(ended, &mut announce).await;
+                }
+                for _ in 0..self.commands.len() {
+                    if let Ok(command) = self.commands.try_recv() {
+                        _ = self.obey(command).await;
+                    }
+                }
                 sleep(REST.min(period)).await;
             }
         }
@@ -298,7 +307,7 @@ impl Scheduler {
         let (mut census, now) = (Census::default(), Utc::now());
         for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
             let status = slot.record.history.last.map(|last| last.status);
-            census.jobs += 1;
+            census.jobs += usize::from(slot.job.name == slot.job.family);
             census.running += usize::from(slot.run().is_some());
             census.failing +=
                 usize::from(matches!(status, Some(Status::Failed | Status::Interrupted)));

@@ -11,6 +11,9 @@ use super::{Due, Outlook, next_due};
 use crate::model::{Counts, Job, Reach, Report, Result, Time, Trigger};
 use crate::state::{JobRecord, Tenure};
 
+/// It may be busy, or have another configuration.
+const FIRST_CLAIM: Duration = Duration::from_secs(3);
+
 /// Someone who asked for a run, and gets its report.
 pub(super) struct Asker {
     pub at: Time,
@@ -81,6 +84,8 @@ pub(super) struct Slot {
     /// What the record calls for. Working it out for a cron job is too dear to do at each look.
     scheduled: Option<Due>,
     not_before: Instant,
+    /// Since when a run has been due, and the epoch of the one before it.
+    due_since: Option<(Instant, i64)>,
 }
 
 impl Slot {
@@ -97,6 +102,7 @@ impl Slot {
             extended,
             scheduled: None,
             not_before: Instant::now(),
+            due_since: None,
         }
     }
 
@@ -107,6 +113,21 @@ impl Slot {
             self.record.tenure = Tenure::Free;
         }
         self.scheduled = next_due(&self.job, &self.record, &self.outlook, now);
+    }
+
+    pub fn note_due(&mut self, now: Time) {
+        let (is_due, epoch) = (
+            self.next_run(now).is_some_and(|due| due.at <= now),
+            self.record.history.last.map_or(0, |last| last.epoch),
+        );
+        let since =
+            self.due_since.filter(|(_, then)| *then == epoch).unwrap_or((Instant::now(), epoch));
+        self.due_since = is_due.then_some(since);
+    }
+
+    /// Whether the daemon that has the first claim to a due run has not taken it.
+    pub fn was_left(&self) -> bool {
+        self.due_since.is_some_and(|(since, _)| since.elapsed() >= FIRST_CLAIM)
     }
 
     /// Starts nothing for a while.

@@ -8,6 +8,7 @@
 
 mod breaker;
 pub mod changes;
+mod convoy;
 mod cursor;
 mod lookup;
 mod mysql;
@@ -32,6 +33,7 @@ use tokio::task::JoinHandle;
 use crate::config::{Database, SourceConfig};
 use crate::model::{Error, Pause, Query, Result, Rows};
 pub use breaker::Breaker;
+pub use convoy::Company;
 pub use cursor::Polling;
 pub use narrow::Narrowing;
 use server::Pool;
@@ -52,6 +54,7 @@ pub struct Source {
     permits: Arc<Semaphore>,
     throttle: Arc<Throttle>,
     pause: watch::Sender<Option<Pause>>,
+    convoys: convoy::Convoys,
 }
 
 /// A replica and its primary fail apart, so each has a breaker.
@@ -118,6 +121,7 @@ impl Source {
             permits,
             throttle,
             pause,
+            convoys: Default::default(),
         }
     }
 
@@ -183,6 +187,20 @@ impl Source {
         self.prepare(query, freshness, Extent::Rows)
     }
 
+    /// As [`Self::read`], by one query for all of the `company` that start at about the same time.
+    pub fn read_with(&self, company: Company, query: &Query, freshness: Freshness) -> Reading {
+        if company.copies < 2 {
+            return self.read(query, freshness);
+        }
+        let (convoys, readings) = (
+            self.convoys.clone(),
+            [Freshness::MayLag, Freshness::Latest].map(|it| self.read(query, it)),
+        );
+        self.spawn(freshness, Extent::Rows, move |sink, _| async move {
+            convoys.join(company, sink, freshness, readings).await
+        })
+    }
+
     /// At least the latest rows of `query` that `narrowing` describes, and maybe others.
     pub fn read_narrowed(&self, query: &Query, narrowing: Narrowing) -> Reading {
         self.prepare(query, Freshness::Latest, Extent::Narrowed(narrowing))
@@ -203,29 +221,45 @@ impl Source {
     }
 
     fn prepare(&self, query: &Query, freshness: Freshness, extent: Extent) -> Reading {
-        let ((start, started), (announce, columns)) = (oneshot::channel(), oneshot::channel());
-        let (queue, rows) = mpsc::unbounded_channel();
-        let primary = self.primary.as_ref().filter(|_| freshness == Freshness::Latest);
-        let Server { backend, breaker } = primary.unwrap_or(&self.usual).clone();
-        let sink = Sink::new(extent, announce, queue, self.throttle.clone(), breaker.clone());
-        let (place, permits) = (format!("source `{}`", self.name), self.permits.clone());
-        let (query, judge) = (query.clone(), breaker.clone());
-        let task = tokio::spawn(async move {
-            let Ok(()) = started.await else { return Ok(()) };
+        let (place, permits, query) =
+            (format!("source `{}`", self.name), self.permits.clone(), query.clone());
+        self.spawn(freshness, extent, |sink, Server { backend, breaker }| async move {
             let _permit = tokio::select! {
                 permit = permits.acquire() => permit,
                 () = sink.abandoned() => return Ok(()),
             };
-            judge.lock().admit(Utc::now()).map_err(|error| error.within(&place))?;
+            breaker.lock().admit(Utc::now()).map_err(|error| error.within(&place))?;
             let outcome = match backend {
                 Backend::Postgres(pool) => pool.read(&query, sink).await,
                 Backend::Mysql(pool) => pool.read(&query, sink).await,
                 Backend::Sqlite(path) => sqlite::read(path, query, sink).await,
             };
             if outcome != Err(Sink::unwanted()) {
-                judge.lock().note(outcome.as_ref().err(), Utc::now());
+                breaker.lock().note(outcome.as_ref().err(), Utc::now());
             }
             outcome.map_err(|error| error.within(place))
+        })
+    }
+
+    /// A reading that has `fill` called when it is started.
+    fn spawn<F>(
+        &self,
+        freshness: Freshness,
+        extent: Extent,
+        fill: impl FnOnce(Sink, Server) -> F + Send + 'static,
+    ) -> Reading
+    where
+        F: Future<Output = Result<()>> + Send,
+    {
+        let ((start, started), (announce, columns)) = (oneshot::channel(), oneshot::channel());
+        let (queue, rows) = mpsc::unbounded_channel();
+        let primary = self.primary.as_ref().filter(|_| freshness == Freshness::Latest);
+        let server = primary.unwrap_or(&self.usual).clone();
+        let breaker = server.breaker.clone();
+        let sink = Sink::new(extent, announce, queue, self.throttle.clone(), breaker.clone());
+        let task = tokio::spawn(async move {
+            let Ok(()) = started.await else { return Ok(()) };
+            fill(sink, server).await
         });
         Reading {
             start: Some(start),

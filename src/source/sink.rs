@@ -101,17 +101,23 @@ impl Sink {
         if let Some(sieve) = &self.sieve {
             rows.retain(sieve);
         }
-        let sending = async {
-            let room = self.room.clone().acquire_many_owned(rows.size().min(QUEUE) as u32).await;
-            self.queue.send((rows.take(), room.ok()?)).ok()?;
-            if let Some(paid_at) = paid_at {
-                tokio::time::sleep_until(paid_at).await;
-            }
-            Some(())
-        };
+        self.hand_over(rows.take()).await?;
+        let Some(paid_at) = paid_at else { return Ok(()) };
         tokio::select! {
-            sent = sending => sent.ok_or_else(Self::unwanted),
+            () = tokio::time::sleep_until(paid_at) => Ok(()),
             () = self.queue.closed() => Err(Self::unwanted()),
+        }
+    }
+
+    /// Puts `rows` into the queue, as soon as that has room.
+    pub fn hand_over(&self, rows: Rows) -> impl Future<Output = Result<()>> + use<> {
+        let (room, queue) = (self.room.clone(), self.queue.clone());
+        async move {
+            let room = tokio::select! {
+                room = room.acquire_many_owned(rows.size().min(QUEUE) as u32) => room.ok(),
+                () = queue.closed() => None,
+            };
+            room.and_then(|room| queue.send((rows, room)).ok()).ok_or_else(Self::unwanted)
         }
     }
 

@@ -1,7 +1,5 @@
 //! Changed keys on their way to their jobs, and how far each log and cursor has been read.
 
-use std::time::Duration;
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::{query, query_scalar};
@@ -10,9 +8,6 @@ use super::{State, decode, encode, events, purges};
 use crate::model::{Errand, Purge, Result, Selector, Time, Touched};
 
 impl State {
-    /// How long a daemon that has died keeps the others from following changes.
-    pub const DUTY: Duration = Duration::from_secs(6);
-
     /// Asks each job to read what is `touched`, and stores under `name` the `position` up to which
     /// that is all. Returns a version that a job has to reach, by keys or by a full run.
     pub async fn log_changes(
@@ -26,7 +21,7 @@ impl State {
             "insert into preheat_positions (name, position) values ($1, $2)
              on conflict (name) do update set position = $2",
         );
-        store.bind(name).bind(encode(position)?).execute(&mut *write).await?;
+        store.bind(name).bind(encode(position)?).execute(&mut write).await?;
         if touched.is_empty() {
             return write.commit().await.map(|()| version);
         }
@@ -51,7 +46,7 @@ impl State {
             self.ensure_job(&mut write, job).await?;
             let outdate = self
                 .sql("update preheat_jobs set outdated = $2, changed_at = {now} where name = $1");
-            query(outdate).bind(*job).bind(version).execute(&mut *write).await?;
+            query(outdate).bind(*job).bind(version).execute(&mut write).await?;
         }
         self.publish(write).await.map(|()| version)
     }
@@ -97,24 +92,6 @@ impl State {
 
     pub async fn forget_position(&self, name: &str) -> Result<()> {
         self.execute(query("delete from preheat_positions where name = $1").bind(name))
-            .await
-            .map(drop)
-    }
-
-    /// Takes or renews the duty of following changes, unless another process has it. Two that both
-    /// think so for a moment only cause needless reads.
-    pub async fn take_duty(&self) -> Result<bool> {
-        let take = self.sql(
-            "insert into preheat_duties as known (name, holder, held_until) values ('changes', $1, {now} + $2)
-             on conflict (name) do update set holder = $1, held_until = {now} + $2
-             where known.holder = $1 or known.held_until < {now}",
-        );
-        Ok(self.execute(query(take).bind(self.process).bind(Self::DUTY.as_millis() as i64)).await?
-            == 1)
-    }
-
-    pub async fn leave_duties(&self) -> Result<()> {
-        self.execute(query("delete from preheat_duties where holder = $1").bind(self.process))
             .await
             .map(drop)
     }

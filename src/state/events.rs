@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use sqlx::{AnyConnection, query, query_as, query_scalar};
+use sqlx::{query, query_as, query_scalar};
 
+use super::write::Write;
 use super::{State, encode};
 use crate::model::{Event, Notice, Result, Time};
+
+const LAST_EVENT: &str = "select coalesce(max(version), 0) from preheat_events";
 
 /// An event, ready to be sent.
 #[derive(Clone, Debug)]
@@ -41,7 +44,7 @@ impl State {
 
     /// The version of the latest event, or 0.
     pub async fn last_event(&self) -> Result<i64> {
-        last_event(&mut *self.pool.acquire().await?).await
+        Ok(query_scalar(LAST_EVENT).fetch_one(&self.pool).await?)
     }
 
     /// Goes on above `version`, if that is from the life of a state database that was lost, and
@@ -49,7 +52,7 @@ impl State {
     pub async fn rise_above(&self, version: i64, now: Time) -> Result<()> {
         let mut write = self.write().await?;
         let rise = query("update preheat_clock set version = $1 where version < $1");
-        if rise.bind(version).execute(&mut *write).await?.rows_affected() > 0 {
+        if rise.bind(version).execute(&mut write).await?.rows_affected() > 0 {
             append(&mut write, vec![Notice::everything()], now).await?;
         }
         self.publish(write).await
@@ -72,46 +75,40 @@ impl State {
 
 /// Takes `count` versions in a row, and returns the first: above every earlier one, and close to
 /// `now` in microseconds. The clock stays locked until the transaction ends.
-pub(super) async fn tick(connection: &mut AnyConnection, count: usize, now: Time) -> Result<i64> {
+pub(super) async fn tick(write: &mut Write<'_>, count: usize, now: Time) -> Result<i64> {
     let tick = query_scalar(
         "update preheat_clock set version = case when version < $1 then $1 else version + 1 end + $2
          returning version - $2",
     );
     let first: Vec<i64> =
-        tick.bind(now.timestamp_micros()).bind(count as i64 - 1).fetch_all(connection).await?;
+        tick.bind(now.timestamp_micros()).bind(count as i64 - 1).fetch_all(write).await?;
     first.into_iter().next().ok_or_else(|| super::damaged("the clock has no row"))
 }
 
 /// Appends an event for each notice, and returns their versions.
 pub(super) async fn append(
-    connection: &mut AnyConnection,
+    write: &mut Write<'_>,
     notices: Vec<Notice>,
     now: Time,
 ) -> Result<Vec<i64>> {
     if notices.is_empty() {
         return Ok(Vec::new());
     }
-    let first = tick(connection, notices.len(), now).await?;
+    let first = tick(write, notices.len(), now).await?;
     let (mut previous, mut jobs, mut rows) =
-        (last_event(connection).await?, HashMap::new(), Vec::new());
+        (query_scalar(LAST_EVENT).fetch_one(&mut *write).await?, HashMap::new(), Vec::new());
     for (version, notice) in (first..).zip(notices) {
         jobs.extend(notice.job.clone().map(|job| (job, version)));
         rows.push((version, previous, encode(&Event { version, previous, notice })?));
         previous = version;
     }
-    super::insert(connection, "preheat_events (version, previous, event)", &rows).await?;
+    super::insert(write, "preheat_events (version, previous, event)", &rows).await?;
     for (job, version) in jobs {
         query("update preheat_jobs set version = $2 where name = $1")
             .bind(job)
             .bind(version)
-            .execute(&mut *connection)
+            .execute(&mut *write)
             .await?;
     }
     Ok((first..=previous).collect())
-}
-
-async fn last_event(connection: &mut AnyConnection) -> Result<i64> {
-    Ok(query_scalar("select coalesce(max(version), 0) from preheat_events")
-        .fetch_one(connection)
-        .await?)
 }

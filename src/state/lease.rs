@@ -5,9 +5,10 @@
 
 use std::time::Duration;
 
-use sqlx::{AnyConnection, query};
+use sqlx::query;
 
 use super::record::{COLUMNS, record};
+use super::write::Write;
 use super::{JobRecord, State, encode, events, losses, runs};
 use crate::model::{Error, History, Loss, Notice, Report, Result, Time, Words};
 
@@ -25,6 +26,15 @@ impl Lease {
     pub fn lost() -> Error {
         Error::passing("the run lost its lease: it stalled, or the state database was away")
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Renewal {
+    Granted,
+    /// Granted, and its run is to stop.
+    Cancelled,
+    /// Another process has taken the lease.
+    Lost,
 }
 
 /// On what terms a lease is asked for.
@@ -89,14 +99,14 @@ impl State {
                and ($3 < 0 or epoch = $3 and wanted_until < {{now}} and paused_until < {{now}})
              returning {COLUMNS}"
         ));
-        let taken = query(take).bind(job).bind(term()).bind(after).fetch_all(&mut *write).await?;
+        let taken = query(take).bind(job).bind(term()).bind(after).fetch_all(&mut write).await?;
         let Some((_, record)) = taken.first().map(record).transpose()? else {
             if matches!(claim, Claim::Urgent) {
                 let want = self.sql(
                     "update preheat_jobs set wanted_until = {now} + 2000
                      where name = $1 and wanted_until < {now} + 1000",
                 );
-                query(want).bind(job).execute(&mut *write).await?;
+                query(want).bind(job).execute(&mut write).await?;
             }
             return write.commit().await.map(|()| None);
         };
@@ -111,13 +121,29 @@ impl State {
         Ok(Some((lease, record)))
     }
 
-    /// Extends the lease. Returns `false` if another process has taken it.
-    pub async fn renew(&self, lease: &Lease) -> Result<bool> {
+    pub async fn renew(&self, lease: &Lease) -> Result<Renewal> {
         let renew = self.sql(
-            "update preheat_jobs set lease_until = {now} + $3
-             where name = $1 and epoch = $2 and lease_until > 0",
+            "update preheat_jobs set lease_until = {now} + $3 where name = $1 and epoch = $2 and lease_until > 0
+             returning cancelled",
         );
-        Ok(self.execute(query(renew).bind(&lease.job).bind(lease.epoch).bind(term())).await? == 1)
+        let mut write = self.write().await?;
+        let renew = sqlx::query_scalar(renew).bind(&lease.job).bind(lease.epoch).bind(term());
+        let cancelled: Vec<i64> = renew.fetch_all(&mut write).await?;
+        write.commit().await?;
+        Ok(match cancelled[..] {
+            [] => Renewal::Lost,
+            [epoch] if epoch == lease.epoch => Renewal::Cancelled,
+            _ => Renewal::Granted,
+        })
+    }
+
+    /// Has the run that is under way stop, in whichever process. Returns whether there is one.
+    pub async fn cancel(&self, job: &str) -> Result<bool> {
+        let cancel = self.sql(
+            "update preheat_jobs set cancelled = epoch where name = $1 and lease_until >= {now}
+             and exists (select 1 from preheat_runs run where job = $1 and run.epoch = preheat_jobs.epoch)",
+        );
+        Ok(self.execute(query(cancel).bind(job)).await? == 1)
     }
 
     /// Fails if another process has taken the lease.
@@ -138,7 +164,7 @@ impl State {
             .bind(&lease.job)
             .bind(lease.epoch)
             .bind(encode(history)?)
-            .execute(&mut *write)
+            .execute(&mut write)
             .await?
             .rows_affected()
             == 0
@@ -147,7 +173,7 @@ impl State {
         }
         query("delete from preheat_ledger where job = $1")
             .bind(&lease.job)
-            .execute(&mut *write)
+            .execute(&mut write)
             .await?;
         write.commit().await
     }
@@ -168,7 +194,7 @@ impl State {
         );
         let free = sqlx::query_scalar(free).bind(&lease.job).bind(encode(release.history)?);
         let version: Vec<i64> =
-            free.bind(i64::from(release.owes_event)).fetch_all(&mut *write).await?;
+            free.bind(i64::from(release.owes_event)).fetch_all(&mut write).await?;
         if let Some(sample) = release.sample {
             losses::store_sample(&mut write, &lease.job, sample).await?;
         }
@@ -181,18 +207,18 @@ impl State {
 
     async fn note_progress(
         &self,
-        connection: &mut AnyConnection,
+        write: &mut Write<'_>,
         lease: &Lease,
         progress: Progress,
         now: Time,
     ) -> Result<bool> {
         // The clock is locked before the job, as everywhere.
-        events::append(connection, Vec::from_iter(progress.notice), now).await?;
+        events::append(write, Vec::from_iter(progress.notice), now).await?;
         if progress.forgets_loads {
             let forget = query(
                 "delete from preheat_purges where load_by <> '' and load_by = $1 and version <= $2",
             );
-            forget.bind(&lease.job).bind(progress.reread).execute(&mut *connection).await?;
+            forget.bind(&lease.job).bind(progress.reread).execute(&mut *write).await?;
         }
         let advance = self.sql(&format!(
             "update preheat_jobs set reread = case when reread < $3 then $3 else reread end,
@@ -213,7 +239,7 @@ impl State {
             let number = if let Stamp::At(stamp) = stamp { stamp } else { Loss::Wiped as i64 };
             advance = advance.bind(number).bind(address);
         }
-        let wanted_for: Vec<i64> = advance.fetch_all(connection).await?;
+        let wanted_for: Vec<i64> = advance.fetch_all(write).await?;
         wanted_for.first().map(|millis| *millis > 0).ok_or_else(Lease::lost)
     }
 }

@@ -5,6 +5,7 @@
 use sqlx::{query, query_scalar};
 
 use super::State;
+use super::write::Write;
 use crate::model::{Loss, Result, Words, words};
 
 impl State {
@@ -78,17 +79,13 @@ impl State {
     }
 }
 
-pub(super) async fn store_sample(
-    connection: &mut sqlx::AnyConnection,
-    job: &str,
-    sample: &Words,
-) -> Result<()> {
+pub(super) async fn store_sample(write: &mut Write<'_>, job: &str, sample: &Words) -> Result<()> {
     let mut framed = Vec::new();
     sample.iter().for_each(|key| words::frame(key, &mut framed));
     let store = query(
         "insert into preheat_samples as known (job, sample) values ($1, $2)
          on conflict (job) do update set sample = $2 where known.sample <> $2",
     );
-    store.bind(job).bind(framed).execute(connection).await?;
+    store.bind(job).bind(framed).execute(write).await?;
     Ok(())
 }

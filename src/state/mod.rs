@@ -3,10 +3,12 @@
 //! One set of statements serves SQLite and PostgreSQL. They differ only in how they tell the time.
 
 mod changes;
+mod daemons;
 mod events;
 mod lease;
 mod ledger;
 mod losses;
+mod patient;
 mod pauses;
 mod purges;
 mod record;
@@ -21,11 +23,12 @@ use std::time::Duration;
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::migrate::MigrateError;
-use sqlx::{AnyConnection, AnyPool, AssertSqlSafe, ConnectOptions, Connection, raw_sql};
+use sqlx::{AnyConnection, AssertSqlSafe, ConnectOptions, Connection, raw_sql};
 use tokio::sync::{Mutex, Notify, watch};
 
+pub use daemons::Roster;
 pub use events::Stored;
-pub use lease::{Claim, Lease, Progress, Release, Stamp};
+pub use lease::{Claim, Lease, Progress, Release, Renewal, Stamp};
 pub use ledger::{Book, Change, Chunk, ChunkId};
 pub use purges::{Applied, Control, Loads, Logged, Position, Target};
 pub use record::{JobRecord, Tenure};
@@ -65,15 +68,14 @@ const POSTGRES: Dialect = Dialect {
 
 #[derive(Clone)]
 pub struct State {
-    pool: AnyPool,
+    pool: patient::Pool,
     dialect: &'static Dialect,
     /// Where the database has one writer at a time, the queue of this process's.
     turns: Option<Arc<Mutex<()>>>,
     written: watch::Sender<()>,
     stirring: Arc<Notify>,
     id: Arc<str>,
-    /// Tells this process from the others.
-    process: i64,
+    roster: watch::Sender<Roster>,
 }
 
 impl State {
@@ -113,10 +115,20 @@ impl State {
             id = read().fetch_one(&mut first).await?;
         }
 
+        let is_remote = matches!(config, StateConfig::Postgres(_));
         let pool = AnyPoolOptions::new()
             .max_connections(CONNECTIONS)
             .acquire_timeout(TIMEOUT)
-            .test_before_acquire(matches!(config, StateConfig::Postgres(_)))
+            .test_before_acquire(is_remote)
+            // The pool itself would wait for good on a connection whose statement was given up.
+            .after_release(move |connection, _| {
+                Box::pin(async move {
+                    if is_remote {
+                        patient::patiently(connection.ping()).await?;
+                    }
+                    Ok(true)
+                })
+            })
             .after_connect(|connection, _| {
                 Box::pin(async { raw_sql(dialect.setup).execute(connection).await.map(drop) })
             })
@@ -124,15 +136,15 @@ impl State {
             .await?;
         first.close().await?;
         let turns = matches!(config, StateConfig::Sqlite(_)).then(Arc::default);
-        let (written, stirring) = Default::default();
+        let (written, stirring, roster) = Default::default();
         Ok(Self {
-            pool,
+            pool: patient::Pool(pool),
             dialect,
             turns,
             written,
             stirring,
             id: id.into(),
-            process: fastrand::i64(..),
+            roster,
         })
     }
 
@@ -183,7 +195,7 @@ impl State {
     }
 
     pub async fn close(&self) {
-        self.pool.close().await;
+        self.pool.0.close().await;
     }
 
     /// A statement, with the database's own words for `{now}` and `{locked}`.

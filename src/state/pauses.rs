@@ -14,7 +14,7 @@ impl State {
         self.ensure_job(&mut write, job).await?;
         let update = self
             .sql("update preheat_jobs set paused_until = $2, changed_at = {now} where name = $1");
-        query(update).bind(job).bind(to_millis(pause)).execute(&mut *write).await?;
+        query(update).bind(job).bind(to_millis(pause)).execute(&mut write).await?;
         write.commit().await
     }
 

@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
-use sqlx::{AnyConnection, query, query_as, query_scalar};
+use sqlx::{query, query_as, query_scalar};
 use utoipa::ToSchema;
 
+use super::write::Write;
 use super::{State, decode, encode, events};
 use crate::model::{Actor, Mode, Notice, Purge, Result, Time};
 
@@ -110,7 +111,7 @@ impl State {
                 .bind(run[0].version)
                 .bind(run[run.len() - 1].version)
                 .bind(run[0].pending.join(","));
-            note.execute(&mut *write).await?;
+            note.execute(&mut write).await?;
         }
         self.publish(write).await.map(|()| versions)
     }
@@ -207,7 +208,7 @@ impl State {
         let mut write = self.write().await?;
         let version = events::tick(&mut write, 1, control.actor.at).await?;
         let note = query("insert into preheat_controls (version, control) values ($1, $2)");
-        note.bind(version).bind(encode(control)?).execute(&mut *write).await?;
+        note.bind(version).bind(encode(control)?).execute(&mut write).await?;
         write.commit().await
     }
 
@@ -221,7 +222,7 @@ impl State {
 }
 
 pub(super) async fn insert_errand(
-    connection: &mut AnyConnection,
+    write: &mut Write<'_>,
     version: i64,
     errand: &Purge,
 ) -> Result<()> {
@@ -229,7 +230,7 @@ pub(super) async fn insert_errand(
         "insert into preheat_purges (version, pending, purge, load_by) values ($1, '', $2, $3)",
     );
     let job = errand.errand.as_ref().map_or("", |(job, _)| job);
-    insert.bind(version).bind(encode(errand)?).bind(job).execute(connection).await?;
+    insert.bind(version).bind(encode(errand)?).bind(job).execute(write).await?;
     Ok(())
 }
 

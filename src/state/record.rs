@@ -1,8 +1,9 @@
 //! Jobs as the state database knows them, whether or not they are still defined.
 
 use sqlx::any::AnyRow;
-use sqlx::{AnyConnection, Row, query, query_scalar};
+use sqlx::{Row, query, query_scalar};
 
+use super::write::Write;
 use super::{State, decode, pauses};
 use crate::model::{History, Loss, Pause, Result, Time};
 
@@ -87,25 +88,25 @@ impl State {
     pub async fn forget_job(&self, job: &str) -> Result<()> {
         let mut write = self.write().await?;
         let forget = self.sql("delete from preheat_jobs where name = $1 and lease_until < {now}");
-        if query(forget).bind(job).execute(&mut *write).await?.rows_affected() == 1 {
+        if query(forget).bind(job).execute(&mut write).await?.rows_affected() == 1 {
             for rest in [
                 "delete from preheat_ledger where job = $1",
                 "delete from preheat_runs where job = $1",
                 "delete from preheat_samples where job = $1",
             ] {
-                query(rest).bind(job).execute(&mut *write).await?;
+                query(rest).bind(job).execute(&mut write).await?;
             }
         }
         write.commit().await
     }
 
     /// Gives a new job its row. Purges from before it are not its concern.
-    pub(super) async fn ensure_job(&self, connection: &mut AnyConnection, job: &str) -> Result<()> {
+    pub(super) async fn ensure_job(&self, write: &mut Write<'_>, job: &str) -> Result<()> {
         let insert = self.sql(
             "insert into preheat_jobs (name, changed_at, reread, reloaded)
              select $1, {now}, version, version from preheat_clock where true on conflict (name) do nothing",
         );
-        query(insert).bind(job).execute(connection).await?;
+        query(insert).bind(job).execute(write).await?;
         Ok(())
     }
 }

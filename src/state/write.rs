@@ -1,7 +1,6 @@
 //! Writing: transactions, and waking those who follow the logs.
 
 use std::convert::Infallible;
-use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
 use sqlx::any::AnyArguments;
@@ -11,6 +10,7 @@ use tokio::sync::{MutexGuard, watch};
 use tokio::time::Instant;
 
 use super::State;
+use super::patient::patiently;
 use crate::model::Result;
 
 /// How often followers look for what other processes have written.
@@ -18,6 +18,7 @@ const POLL: Duration = Duration::from_millis(250);
 const RARELY: Duration = Duration::from_secs(10);
 
 /// A transaction that writes.
+#[derive(Debug)]
 pub(super) struct Write<'a> {
     transaction: Transaction<'static, Any>,
     _turn: Option<MutexGuard<'a, ()>>,
@@ -25,20 +26,10 @@ pub(super) struct Write<'a> {
 
 impl Write<'_> {
     pub async fn commit(self) -> Result<()> {
-        Ok(self.transaction.commit().await?)
+        Ok(patiently(self.transaction.commit()).await?)
     }
-}
 
-impl Deref for Write<'_> {
-    type Target = AnyConnection;
-
-    fn deref(&self) -> &AnyConnection {
-        &self.transaction
-    }
-}
-
-impl DerefMut for Write<'_> {
-    fn deref_mut(&mut self) -> &mut AnyConnection {
+    pub fn connection(&mut self) -> &mut AnyConnection {
         &mut self.transaction
     }
 }
@@ -102,7 +93,7 @@ impl State {
     /// Its first statement must write, or SQLite may refuse it without waiting.
     pub(super) async fn write(&self) -> Result<Write<'_>> {
         let turn = self.turn().await;
-        Ok(Write { transaction: self.pool.begin().await?, _turn: turn })
+        Ok(Write { transaction: patiently(self.pool.0.begin()).await?, _turn: turn })
     }
 
     /// Commits, and wakes the followers in this process.
@@ -126,7 +117,7 @@ impl State {
 
 /// Inserts `rows` into a table's three columns, in statements of few different sizes.
 pub(super) async fn insert<T>(
-    connection: &mut AnyConnection,
+    write: &mut Write<'_>,
     into: &str,
     mut rows: &[(i64, T, String)],
 ) -> Result<()>
@@ -142,7 +133,7 @@ where
         for (first, second, third) in some {
             insert = insert.bind(first).bind(second).bind(third);
         }
-        insert.execute(&mut *connection).await?;
+        insert.execute(&mut *write).await?;
         rows = rest;
     }
     Ok(())

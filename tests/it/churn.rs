@@ -166,7 +166,7 @@ fn churn(kind: Kind, by: By) {
 }
 
 /// Sets its flag even at a panic, so that the other threads end.
-struct Over<'a>(&'a AtomicBool);
+pub struct Over<'a>(pub &'a AtomicBool);
 
 impl Drop for Over<'_> {
     fn drop(&mut self) {

@@ -112,7 +112,9 @@ fn race(redis: &Redis, seed: u64) {
     wait_for("the cache to agree with the source", || {
         (1..=ROWS / HOT).all(|n| is_current(n * HOT))
     });
-    assert!(daemon.stop().reports().iter().all(|report| report["status"] == "ok"));
+    for report in daemon.stop().reports() {
+        assert_eq!(report["status"], "ok", "{report}");
+    }
 }
 
 /// Stops a `warm` while it has the lease and is not in a transaction, which would lock SQLite.

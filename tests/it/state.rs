@@ -86,12 +86,14 @@ fn the_ledger_grows_only_with_changes_and_is_compacted(place_state: fn(&Project)
 
 fn history_is_bounded_and_versions_rise(place_state: fn(&Project)) {
     let project = Project::empty();
-    project.write("preheat.toml", "");
+    project.connect("url = 'sqlite:shop.db'", "url = 'redis://127.0.0.1:1'");
+    project.jobs(&items().replace("jobs.items", "jobs.job"));
     place_state(&project);
+    let catalog = Catalog::load(&project.path("preheat.toml"), Utc::now()).unwrap();
     with_state(&project, async |state| {
         let (start, mut versions) = (Utc::now(), Vec::new());
         for run in 0..120 {
-            let mut report = Report::running("job", Trigger::Manual, start);
+            let mut report = Report::running(&catalog.jobs[0], Trigger::Manual, start);
             let (lease, _) =
                 state.lease("job", Claim::After(run), Some(&report)).await.unwrap().unwrap();
             let is_refused = async |epoch| {

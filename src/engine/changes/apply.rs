@@ -19,7 +19,11 @@ impl Session<'_> {
     ) -> Result<()> {
         let key = self.job.key.prefix();
         writer.unannounced.note([key.as_bytes()].into_iter());
-        writer.cache.filter_add(key, &Vec::from_iter(items.keys().map(Vec::as_slice))).await
+        writer
+            .cache
+            .only_redis()?
+            .filter_add(key, &Vec::from_iter(items.keys().map(Vec::as_slice)))
+            .await
     }
 
     /// Takes out the changed keys that the cache knows nothing of, and returns those that the

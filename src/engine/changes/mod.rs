@@ -23,7 +23,7 @@ use std::time::Duration;
 use chrono::Utc;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::Engine;
 use super::ledger::Mirror;
@@ -44,16 +44,8 @@ pub struct Track {
     pub behind_since: Option<Time>,
     /// How many keys and items changes have touched.
     pub touched: u64,
-    pub phase: Phase,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Phase {
-    #[default]
-    Opening,
-    Open,
-    /// Another daemon has the duty.
-    Elsewhere,
+    /// Whether the first attempt to open its log or its cursor has ended.
+    was_tried: bool,
 }
 
 /// What an engine keeps for its jobs that have `follow` or `cursor`.
@@ -71,7 +63,7 @@ impl Tracked {
             || catalog.jobs.iter().filter(|job| job.tracking.is_some()).map(|job| job.name.clone());
         let track = |name: String| {
             let old = before.and_then(|before| before.tracks.lock().get(&name).cloned());
-            (name, Track { phase: Phase::Opening, ..old.unwrap_or_default() })
+            (name, Track { was_tried: false, ..old.unwrap_or_default() })
         };
         Self {
             began: Instant::now(),
@@ -101,54 +93,24 @@ impl Tracked {
                 _ => {}
             }
             track.behind_since = track.behind_since.or(error.map(|_| Utc::now()));
-            (track.phase, track.error) = (Phase::Open, error.cloned());
+            (track.was_tried, track.error) = (true, error.cloned());
         });
     }
 }
 
 impl Engine {
-    /// Follows and polls for every job, whenever this daemon has the duty, and watches the slots.
+    /// Follows and polls for every job whenever this daemon leads, and watches the slots.
     pub async fn track(&self, state: &State) -> Infallible {
-        let on_duty = async {
-            while !self.tracked.mirrors.is_empty() {
-                match state.take_duty().await {
-                    Ok(true) => self.track_while_on_duty(state).await,
-                    Ok(false) => {
-                        let elsewhere = |track: &mut Track| {
-                            *track = Track {
-                                phase: Phase::Elsewhere,
-                                touched: track.touched,
-                                ..Track::default()
-                            };
-                        };
-                        self.tracked.tracks.lock().values_mut().for_each(elsewhere);
-                    }
-                    Err(_) => {}
-                }
-                sleep(Duration::from_millis(500)).await;
-            }
-        };
-        tokio::join!(on_duty, self.watch_slots(state));
-        std::future::pending().await
-    }
-
-    async fn track_while_on_duty(&self, state: &State) {
-        let logs = self.followers().map(|(source, jobs)| self.follow(state, source, jobs));
-        let cursors =
-            self.catalog.jobs.iter().filter_map(|job| Some(self.poll(state, job, job.cursor()?)));
-        let renewing = async {
-            loop {
-                sleep(State::DUTY / 3).await;
-                if state.take_duty().await == Ok(false) {
-                    return;
-                }
-            }
-        };
-        let (logs, cursors) = (join_all(Vec::from_iter(logs)), join_all(Vec::from_iter(cursors)));
-        tokio::select! {
-            () = renewing => {}
-            _ = async { tokio::join!(logs, cursors) } => {}
-        }
+        let leading = state.while_leading(|| async {
+            let logs = self.followers().map(|(source, jobs)| self.follow(state, source, jobs));
+            let polled = self
+                .catalog
+                .first_copies()
+                .filter_map(|job| Some(self.poll(state, job, job.cursor()?)));
+            tokio::join!(join_all(Vec::from_iter(logs)), join_all(Vec::from_iter(polled)));
+            std::future::pending().await
+        });
+        tokio::join!(leading, self.watch_slots(state)).0
     }
 
     /// Each source whose log is followed, with the jobs that do.
@@ -172,7 +134,7 @@ impl Engine {
     /// is followed and after it was read.
     pub fn is_opening(&self, job: &Job) -> bool {
         self.tracked.began.elapsed() < OPENING
-            && self.track_of(job).is_some_and(|track| track.phase == Phase::Opening)
+            && self.track_of(job).is_some_and(|track| !track.was_tried)
     }
 
     /// That of the source's replication slot, as last seen.

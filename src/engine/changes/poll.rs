@@ -37,7 +37,8 @@ struct Poller<'a> {
     stored: Option<Bookmark>,
     fingerprint: u64,
     /// News that is not on record yet.
-    touched: [Touched; 1],
+    touched: Touched,
+    copies: usize,
 }
 
 impl Engine {
@@ -98,8 +99,11 @@ impl<'a> Poller<'a> {
         cursor: &Cursor,
         polling: &Polling<'_>,
     ) -> Result<Self> {
-        let (name, fingerprint) =
-            (bookmark_name(job), xxh3_64_with_seed(cursor.column.as_bytes(), job.fingerprint()));
+        let (name, copies) =
+            (bookmark_name(job), Vec::from_iter(engine.catalog.copies(&job.name).cloned()));
+        let fingerprint = copies.iter().fold(0, |all, copy| {
+            xxh3_64_with_seed(cursor.column.as_bytes(), all ^ copy.fingerprint())
+        });
         let stored = state
             .stored_position::<Bookmark>(&name)
             .await?
@@ -112,18 +116,19 @@ impl<'a> Poller<'a> {
                 polling.first_mark().await?.filter(|mark| !mark.is_ahead_of(Utc::now()))
             }
         };
-        let queue = Queue::open(engine, state, name, std::slice::from_ref(job)).await?;
+        let queue = Queue::open(engine, state, name, &copies).await?;
         Ok(Self {
             queue,
             window: Window::new(position, cursor.overlap),
             stored,
             fingerprint,
-            touched: [touched],
+            touched,
+            copies: copies.len(),
         })
     }
 
     async fn read(&mut self, job: &Job, polling: &Polling<'_>) -> Result<()> {
-        let (began, now, [touched]) = (Instant::now(), Utc::now(), &mut self.touched);
+        let (began, now, touched) = (Instant::now(), Utc::now(), &mut self.touched);
         let renderer =
             Renderer::bind(job, &polling.columns).map_err(|mut all| all.swap_remove(0).error)?;
         let bound = self.window.bound(began);
@@ -164,9 +169,11 @@ impl<'a> Poller<'a> {
     async fn store(&mut self) -> Result<()> {
         let bookmark =
             Bookmark { fingerprint: self.fingerprint, position: self.window.position().cloned() };
-        if !self.touched[0].is_empty() || self.stored.as_ref() != Some(&bookmark) {
-            self.queue.hand_over(&mut self.touched, Utc::now(), &bookmark).await?;
-            self.stored = Some(bookmark);
+        if !self.touched.is_empty() || self.stored.as_ref() != Some(&bookmark) {
+            self.queue
+                .hand_over(&mut vec![self.touched.clone(); self.copies], Utc::now(), &bookmark)
+                .await?;
+            (self.stored, self.touched) = (Some(bookmark), Touched::default());
         }
         Ok(())
     }

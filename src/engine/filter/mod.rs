@@ -47,8 +47,8 @@ impl Refresh<'_> {
     ) -> Result<Refreshed> {
         let key = self.job.key.prefix();
         let is_settled = self.history.is_settled(self.job);
-        let loading = self.cache.loading(key, filter.format).await?;
-        let found = match self.cache.occupant(key).await? {
+        let loading = self.cache.only_redis()?.loading(key, filter.format).await?;
+        let found = match self.cache.only_redis()?.occupant(key).await? {
             Occupant::Nothing => Found::Nothing,
             Occupant::Other if !is_settled && !self.force => {
                 return Err(self.foreign(key.as_bytes(), "something that is no filter"));
@@ -57,8 +57,8 @@ impl Refresh<'_> {
         };
         let anchored = match self.effect {
             Effect::Write(writer) => {
-                self.cache.vet_filter(key, is_settled, false).await?;
-                Some((writer, self.cache.anchor(key, filter.grace).await?))
+                self.cache.only_redis()?.vet_filter(key, is_settled, false).await?;
+                Some((writer, self.cache.only_redis()?.anchor(key, filter.grace).await?))
             }
             Effect::Preview(_) => None,
         };
@@ -167,7 +167,7 @@ impl Refresh<'_> {
     /// During a hold the old filter stays, and must not deny what this run has read.
     async fn add_to_old(&self, items: &Items) -> Result<()> {
         let key = self.job.key.prefix();
-        let Occupant::Filter(format, header) = self.cache.occupant(key).await? else {
+        let Occupant::Filter(format, header) = self.cache.only_redis()?.occupant(key).await? else {
             return Ok(());
         };
         let mut old = None;
@@ -185,7 +185,7 @@ impl Refresh<'_> {
             if let (Effect::Write(writer), false) = (self.effect, new.is_empty()) {
                 writer.unannounced.note([key.as_bytes()].into_iter());
             }
-            self.cache.filter_add(key, &new).await?;
+            self.cache.only_redis()?.filter_add(key, &new).await?;
             tokio::task::yield_now().await;
         }
         Ok(())
@@ -193,7 +193,7 @@ impl Refresh<'_> {
 
     /// Uploads the filter aside, and sees that the server reads it as it was meant.
     async fn stage(&self, filter: &Filter, loading: Loading, built: &mut Built) -> Result<Staged> {
-        let (key, cache) = (self.job.key.prefix(), self.cache);
+        let (key, cache) = (self.job.key.prefix(), self.cache.only_redis()?);
         let (staged, probes) = match loading {
             Loading::Bits => (
                 cache.stage_bits(key, filter.format, &built.header, built.bits.bytes()).await?,
@@ -245,7 +245,7 @@ impl Refresh<'_> {
             }
             writer.unannounced.note([key.as_bytes()].into_iter());
             let ttl = self.expiry().ttl(0, fastrand::u64(..));
-            match self.cache.swap_filter(&pass, key, staged, anchor, ttl).await? {
+            match self.cache.only_redis()?.swap_filter(&pass, key, staged, anchor, ttl).await? {
                 Passage::Done => return Ok(true),
                 Passage::Behind => writer.guard.renew(&pass).await?,
             }

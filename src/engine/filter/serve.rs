@@ -23,19 +23,21 @@ pub struct Download {
 impl Engine {
     /// `false` for each of `items` that is surely no member of the bloom job's filter.
     pub async fn filter_has(&self, job: &Job, items: &[&[u8]]) -> Result<Vec<bool>> {
-        self.caches[&job.cache].filter_has(job.key.prefix(), items).await
+        self.caches[&job.cache].only_redis()?.filter_has(job.key.prefix(), items).await
     }
 
     pub async fn filter_add(&self, job: &Job, items: &[&[u8]]) -> Result<()> {
-        self.caches[&job.cache].filter_add(job.key.prefix(), items).await
+        self.caches[&job.cache].only_redis()?.filter_add(job.key.prefix(), items).await
     }
 
     /// `None` if the cache has no filter of the job now.
     pub async fn download(&self, state: &State, job: &Job) -> Result<Option<Download>> {
         let (cache, key) = (self.caches[&job.cache].clone(), job.key.prefix());
         let (version, journal) =
-            (state.record(&job.name).await?.version, cache.journal_end(key).await?);
-        let Occupant::Filter(format, header) = cache.occupant(key).await? else { return Ok(None) };
+            (state.record(&job.name).await?.version, cache.only_redis()?.journal_end(key).await?);
+        let Occupant::Filter(format, header) = cache.only_redis()?.occupant(key).await? else {
+            return Ok(None);
+        };
         let header = header.ok_or_else(|| {
             Error::permanent("this server's Bloom module cannot show a filter's bytes")
                 .help("use format = \"bitmap\"")
@@ -56,7 +58,11 @@ impl Engine {
         {
             let record = state.record(&job.name).await?;
             let is_ours = record.history.is_settled(job);
-            if self.caches[cache].vet_filter(job.key.prefix(), is_ours, was_lost).await? {
+            if self.caches[cache]
+                .only_redis()?
+                .vet_filter(job.key.prefix(), is_ours, was_lost)
+                .await?
+            {
                 tracing::warn!(
                     job = job.name,
                     "the filter of `{}` may have lost adds, and was deleted",
@@ -79,7 +85,7 @@ pub(super) fn pieces<C: Deref<Target = Cache>>(
     stream::try_unfold(
         (cache, key.to_owned(), header, 0),
         move |(cache, key, header, offset)| async move {
-            let piece = cache.filter_piece(&key, format, &header, offset).await?;
+            let piece = cache.only_redis()?.filter_piece(&key, format, &header, offset).await?;
             let offset = offset + piece.len();
             Ok((!piece.is_empty()).then_some((piece, (cache, key, header, offset))))
         },

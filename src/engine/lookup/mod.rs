@@ -53,10 +53,14 @@ impl Lookups {
     /// The job that reads `key` through, if the one that it belongs to does.
     pub fn job(&self, key: &str) -> Option<&Job> {
         let fitting = self.desks.values().filter(|desk| desk.job.key.could_make(key.as_bytes()));
-        fitting
+        let best = &fitting
             .max_by_key(|desk| desk.job.key.fixed_length())
-            .filter(|desk| desk.owns(key))
-            .map(|desk| &*desk.job)
+            .filter(|desk| desk.owns(key))?
+            .job;
+        if best.copies == 1 {
+            return Some(best);
+        }
+        self.engine.readiest(self.engine.catalog.copies(&best.family).map(|copy| &**copy))
     }
 
     /// `job` is what [`Self::job`] says of `key`.

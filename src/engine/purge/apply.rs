@@ -44,7 +44,7 @@ impl Purger {
                 version: Some(logged.version),
                 pending: logged.pending.iter().filter(|cache| !is_done(cache)).cloned().collect(),
                 error: error.clone(),
-                ..tally.receipt(&logged.purge)
+                ..tally.receipt(&logged.purge, &self.engine)
             })
             .collect();
         // Some primaries of a Cluster may have had it, and their keys' readers must hear of that.
@@ -142,9 +142,11 @@ impl Purger {
             }
         };
         let mut owners = self.engine.catalog.jobs.iter().filter(|job| purge.reach(job).is_some());
-        let job = match (&purge.selector, owners.next(), owners.next()) {
-            (Selector::Job(name), ..) => Some(name.clone()),
-            (_, Some(only), None) => Some(only.name.clone()),
+        let job = match (&purge.selector, owners.next()) {
+            (Selector::Job(name), _) => Some(name.clone()),
+            (_, Some(first)) if owners.all(|other| other.family == first.family) => {
+                Some(first.family.clone())
+            }
             _ => None,
         };
         Notice { reason: Reason::Purge, job, scope }
@@ -156,7 +158,8 @@ impl Purger {
         }
         let history = self.state.record(job).await?.history;
         if let Some(place) = history.place
-            && let Some(cache) = self.engine.caches.get(&place.cache)
+            && let Some(cache) =
+                self.engine.caches.get(&place.cache).and_then(|cache| cache.redis())
         {
             cache.remove_fence(job).await?;
             if history.settled.is_some_and(|settled| settled.members.is_some()) {

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use chrono::Utc;
+use chrono::{TimeDelta, Utc};
 
 use super::replace::Patience;
 use super::{BATCH, Purger, is_batchable};
@@ -15,6 +15,9 @@ use crate::engine::watch::PERIOD;
 use crate::engine::{Standing, Tail, Watch};
 use crate::model::{Actor, Error, Mode, Purge, Reach, Result, Role, Selector};
 use crate::state::Logged;
+
+/// Longer than a `refresh` waits for a run.
+const ANOTHERS: TimeDelta = TimeDelta::seconds(90);
 
 impl Purger {
     /// Applies the purges that are pending for `cache`, whenever it answers.
@@ -44,7 +47,8 @@ impl Purger {
     /// Makes the purges again that the cache has gone back behind. All up to the version
     /// `applied` had been applied before this call.
     pub(in crate::engine) async fn check_marks(&self, name: &str, applied: i64) -> Result<()> {
-        let cache = &self.engine.caches[name];
+        // Memcached loses data, and never goes back to older.
+        let Some(cache) = self.engine.caches[name].redis() else { return Ok(()) };
         let marks = cache.marks().await?;
         let Watch { marks: mut left, was_wiped, .. } = self.engine.watched(name);
         let was_connected = !left.is_empty();
@@ -66,6 +70,14 @@ impl Purger {
         Ok(())
     }
 
+    /// Whether a process is likely to be applying it now. Another daemon sees to its own.
+    fn is_in_hand(&self, logged: &Logged) -> bool {
+        let is_recent = Utc::now() - logged.purge.actor.at < ANOTHERS;
+        self.in_hand.lock().contains(&logged.version)
+            || is_recent
+                && logged.purge.daemon.is_some_and(|daemon| self.state.roster().has_other(daemon))
+    }
+
     async fn apply_pending(&self, cache: &str, up_to: i64) -> Result<()> {
         let mut after = 0;
         loop {
@@ -74,9 +86,7 @@ impl Purger {
             after = last.version;
             // A cache that has left the configuration has no keeper of its own.
             let is_mine = |name: &String| name == cache || !self.engine.caches.contains_key(name);
-            page.retain(|logged| {
-                logged.pending.iter().any(is_mine) && !self.in_hand.lock().contains(&logged.version)
-            });
+            page.retain(|logged| logged.pending.iter().any(is_mine) && !self.is_in_hand(logged));
             let together = |a: &Logged, b: &Logged| {
                 [a, b].iter().all(|one| is_batchable(one.purge.mode, &one.purge.selector))
             };
@@ -96,9 +106,7 @@ impl Purger {
         let (mut keys, mut tags, mut others) = (BTreeSet::new(), BTreeSet::new(), BTreeMap::new());
         let mut coming = BTreeSet::new();
         for logged in Tail::after(mark, Vec::new()).advance(&self.state).await?.logged {
-            if logged.pending.iter().any(|name| name == cache)
-                && !self.in_hand.lock().contains(&logged.version)
-            {
+            if logged.pending.iter().any(|name| name == cache) && !self.is_in_hand(&logged) {
                 coming.insert(logged.purge.selector.clone());
                 continue;
             }

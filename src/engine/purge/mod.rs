@@ -126,10 +126,22 @@ impl Purger {
     }
 
     async fn execute(&self, purges: Vec<Purge>, caches: Vec<String>) -> Result<Vec<Receipt>> {
-        let purges = purges.into_iter().map(|purge| (purge, caches.clone())).collect();
+        let daemon = self.state.roster().own();
+        let purges =
+            purges.into_iter().map(|purge| (Purge { daemon, ..purge }, caches.clone())).collect();
         let logged = self.state.log_purges(purges, Utc::now()).await?;
         let _in_hand = InHand::take(&self.in_hand, &logged);
-        self.apply(&logged, &caches, Patience::Usual).await
+        // One cache that is away must not hold up the others. Its keeper applies the purges later.
+        let (slow, ready): (Vec<_>, Vec<_>) =
+            caches.iter().cloned().partition(|cache| self.engine.is_slow(cache));
+        let mut receipts = self
+            .apply(&logged, if ready.is_empty() { &slow } else { &ready }, Patience::Usual)
+            .await?;
+        for receipt in receipts.iter_mut().filter(|receipt| receipt.error.is_none()) {
+            receipt.error =
+                receipt.pending.first().map(|cache| format!("cache `{cache}` does not answer"));
+        }
+        Ok(receipts)
     }
 
     fn all_caches(&self) -> Vec<String> {

@@ -33,7 +33,7 @@ impl Purger {
         let _scan = self.scans.acquire().await;
         for job in &self.engine.catalog.jobs {
             let reach = match (&purge.selector, &purge.template) {
-                (Selector::Job(name), _) if *name == job.name => Some(Reach::Most),
+                (Selector::Job(name), _) if job.answers_to(name) => Some(Reach::Most),
                 (Selector::Job(_), Some(template)) if job.key.overlaps(template.prefix()) => {
                     self.reach(&job.name, Book::Keys, &|key| template.could_make(key)).await?
                 }

@@ -10,6 +10,7 @@ use super::replace::Replaced;
 use super::resolve::{has_any_of, key_of};
 use super::{Order, Purger, Receipt};
 use crate::cache::{Cache, Stroke};
+use crate::engine::Engine;
 use crate::engine::index::Index;
 use crate::model::{Changed, Purge, Reach, Result, Selector, Twin};
 use crate::state::Book;
@@ -18,6 +19,7 @@ use crate::state::Book;
 const LANES: usize = 3;
 const TAGS_NOTE: &str =
     "a tag purge covers the keys that preheat wrote with that tag, and no others";
+const MEMCACHED_NOTE: &str = "in Memcached, this covers the keys that preheat wrote, and no others";
 /// How many keys a dry run names.
 const SAMPLE: usize = 20;
 
@@ -46,8 +48,13 @@ impl Tally {
         }
     }
 
-    pub fn receipt(&self, purge: &Purge) -> Receipt {
+    pub fn receipt(&self, purge: &Purge, engine: &Engine) -> Receipt {
         let note = match &purge.selector {
+            Selector::Prefix(_) | Selector::Job(_)
+                if engine.caches.values().any(|cache| cache.redis().is_none()) =>
+            {
+                Some(MEMCACHED_NOTE.into())
+            }
             Selector::Tags(_) => Some(TAGS_NOTE.into()),
             Selector::Keys(keys) if keys.is_empty() => {
                 Some("preheat's own keys are never purged".into())
@@ -88,7 +95,10 @@ impl Purger {
                 named.iter().zip(there).filter(|(_, there)| *there).map(|(key, _)| key.clone()),
             );
         }
-        Ok(Receipt { sample: Some(sample.into_iter().collect()), ..tally.receipt(&purge) })
+        Ok(Receipt {
+            sample: Some(sample.into_iter().collect()),
+            ..tally.receipt(&purge, &self.engine)
+        })
     }
 
     /// Deletes or counts the keys of `purge` in the cache of that `name`, but for the `replaced` ones.
@@ -131,13 +141,13 @@ impl Purger {
             Selector::Prefix(prefix) => {
                 strike.under(prefix, &|key| key.starts_with(prefix.as_bytes())).await
             }
-            Selector::Job(job) => strike.job(job).await,
+            Selector::Job(job) => {
+                let here = self.engine.catalog.copies(job).find(|copy| copy.cache == name);
+                strike.job(here.map_or(job, |copy| &copy.name)).await
+            }
             Selector::Tags(tags) => {
                 strike.shut_out_writers().await?;
-                for (job, _) in self.state.records().await? {
-                    strike.listed(&job, Book::Tags, &has_any_of(tags)).await?;
-                }
-                Ok(())
+                strike.in_every_ledger(Book::Tags, &has_any_of(tags)).await
             }
         }
     }
@@ -164,21 +174,24 @@ impl Strike<'_> {
         }
     }
 
-    /// The keys that `fit`, all of which start with `prefix`, whoever wrote them.
+    /// The keys that `fit`, all of which start with `prefix`, whoever wrote them. Memcached cannot
+    /// be asked for them, so there it is those that preheat wrote.
     async fn under(&self, prefix: &str, fit: Filter<'_>) -> Result<()> {
+        let Some(redis) = self.cache.redis() else {
+            return self.in_every_ledger(Book::Keys, fit).await;
+        };
         if self.stroke == Stroke::Delete {
             // It only saves time, so the scan gets its chance at the primaries that answer.
             _ = self.clear_the_way(fit).await;
         }
         let wanted = |key: &[u8]| fit(key) && (self.takes)(key);
-        let mut outcome =
-            self.cache.strike_under(self.stroke, prefix, &wanted, self.existing).await;
+        let mut outcome = redis.strike_under(self.stroke, prefix, &wanted, self.existing).await;
         // A twin may have outlived its key.
         for twin in self.twins.iter().filter(|twin| twin.origins().overlaps(prefix)) {
             let wanted = |key: &[u8]| twin.origin_of(key).is_some_and(|key| wanted(&key));
             let (prefix, uncounted) = (twin.template().prefix(), AtomicU64::new(0));
-            outcome = outcome
-                .and(self.cache.strike_under(self.stroke, prefix, &wanted, &uncounted).await);
+            outcome =
+                outcome.and(redis.strike_under(self.stroke, prefix, &wanted, &uncounted).await);
         }
         outcome
     }
@@ -195,6 +208,13 @@ impl Strike<'_> {
                     })
                     .await?;
             }
+        }
+        Ok(())
+    }
+
+    async fn in_every_ledger(&self, book: Book, wanted: Filter<'_>) -> Result<()> {
+        for (job, _) in self.purger.state.records().await? {
+            self.listed(&job, book, wanted).await?;
         }
         Ok(())
     }

@@ -68,8 +68,9 @@ impl Relay {
     /// For a command, which announces what it did without a daemon. A stream takes each version
     /// only once, so it does no harm if a daemon is delivering too.
     pub async fn to_caches(engine: Arc<Engine>, state: State, caches: Vec<String>) -> Result<Self> {
-        let mut relay = Self { engine, state, receivers: Vec::new() };
-        for cache in caches {
+        let mut relay = Self { engine: engine.clone(), state, receivers: Vec::new() };
+        let has_stream = |cache: &String| engine.caches[cache].redis().is_some();
+        for cache in caches.into_iter().filter(has_stream) {
             relay.add(format!("cache:{cache}"), Target::Cache(cache), 0).await?;
         }
         Ok(relay)
@@ -90,8 +91,17 @@ impl Relay {
             .map(|receiver| (&*receiver.name, receiver.delivered.load(Ordering::Relaxed)))
     }
 
-    /// Delivers events as they come.
+    /// Delivers events as they come, whenever this daemon leads.
     pub async fn run(&self, feed: &Feed) -> Infallible {
+        self.state.while_leading(|| self.lead(feed)).await
+    }
+
+    async fn lead(&self, feed: &Feed) {
+        // Another daemon may have got further meanwhile.
+        for receiver in &self.receivers {
+            let Ok(saved) = self.state.delivered(&receiver.name).await else { return };
+            receiver.delivered.fetch_max(saved.unwrap_or(0), Ordering::Relaxed);
+        }
         let saving = async {
             loop {
                 sleep(SAVE).await;
@@ -101,8 +111,7 @@ impl Relay {
         tokio::join!(
             join_all(self.receivers.iter().map(|receiver| self.serve(receiver, feed))),
             saving
-        )
-        .1
+        );
     }
 
     /// Delivers to the caches what is there now, and stores how far everyone has got.
@@ -164,7 +173,7 @@ impl Relay {
                     bytes - event.json.len() < Entries::MAX_BYTES
                 });
                 let batch: Vec<_> = fit.map(|event| (event.version, &*event.json)).collect();
-                let top = self.engine.caches[cache].publish(&batch).await?;
+                let top = self.engine.caches[cache].only_redis()?.publish(&batch).await?;
                 if top > first.version {
                     self.state.rise_above(top, Utc::now()).await?;
                 }

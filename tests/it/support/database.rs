@@ -244,6 +244,15 @@ impl Database {
         server.revive();
     }
 
+    /// Sends a signal to its server, which must be private, and to the processes that it has made.
+    pub fn signal_all(&self, name: &str) {
+        let pid = self.server().lives.lock().unwrap()[0].pid;
+        signal(pid, name);
+        let children = output(Command::new("pgrep").args(["-P", &pid.to_string()]));
+        // One may have ended since.
+        _ = Command::new("kill").arg(format!("-{name}")).args(children.lines()).output();
+    }
+
     /// The server's command-line client, connected to this database.
     pub fn client(&self) -> Command {
         self.server().client(Some(&self.name))

@@ -3,10 +3,12 @@
 pub mod api;
 pub mod database;
 pub mod forward;
+pub mod memcached;
 pub mod process;
 pub mod project;
 pub mod redis;
 pub mod scene;
+pub mod sentinel;
 pub mod tls;
 
 use std::path::PathBuf;

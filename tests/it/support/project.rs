@@ -93,10 +93,13 @@ impl Project {
         report
     }
 
-    /// Whether `plan` finds nothing to change for any job.
+    /// Whether `plan` finds nothing to change for any job. It does not compare filters.
     pub fn is_in_step(&self) -> bool {
         let plans = self.run(&["plan", "--json"]).reports();
-        let is_idle = |plan: &Value| plan["status"] == "ok" && matches!(counts(plan), [0, 0, _, 0]);
+        let is_idle = |plan: &Value| {
+            plan["status"] == "ok"
+                && (plan["members"].is_u64() || matches!(counts(plan), [0, 0, _, 0]))
+        };
         !plans.is_empty() && plans.iter().all(is_idle)
     }
 

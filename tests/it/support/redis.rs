@@ -41,7 +41,7 @@ impl Setup {
         let nodes = (0..self.nodes)
             .map(|_| Node::start(&self, files.as_ref(), free_port(), folder()))
             .collect();
-        let redis = Redis { nodes, setup: self, certificates };
+        let redis = Redis { nodes, setup: self, certificates, files };
         if redis.nodes.len() > 1 {
             redis.form_cluster();
         }
@@ -56,8 +56,15 @@ pub struct Node {
 }
 
 impl Node {
+    /// With this in its folder, a node is a Sentinel.
+    pub const SENTINEL_FILE: &str = "sentinel.conf";
+
     fn start(setup: &Setup, tls: Option<&[PathBuf; 3]>, port: u16, folder: PathBuf) -> Self {
         let mut run = Command::new(&setup.program);
+        if folder.join(Self::SENTINEL_FILE).exists() {
+            run.arg(folder.join(Self::SENTINEL_FILE)).arg("--sentinel");
+        }
+        run.args(["--repl-diskless-sync-delay", "0"]);
         run.args([
             "--bind",
             "127.0.0.1",
@@ -82,6 +89,8 @@ impl Node {
                     "no",
                     "--tls-cluster",
                     "yes",
+                    "--tls-replication",
+                    "yes",
                 ]);
                 run.arg("--tls-ca-cert-file")
                     .arg(ca)
@@ -101,6 +110,11 @@ impl Node {
             Self { server: Server::start(folder, "KILL", &run), port, client: client.unwrap() };
         node.server.wait_until(|| node.try_call::<String>(&["PING"]).is_ok());
         node
+    }
+
+    pub fn replicate(&self, primary: &Self) {
+        self.call::<()>(&["REPLICAOF", "127.0.0.1", &primary.port.to_string()]);
+        wait_for("the replica to catch up", || self.info("master_link_status") == "up");
     }
 
     pub fn connect(&self) -> Connection {
@@ -130,6 +144,7 @@ pub struct Redis {
     pub nodes: Vec<Node>,
     pub setup: Setup,
     certificates: tempfile::TempDir,
+    files: Option<[PathBuf; 3]>,
 }
 
 impl Redis {
@@ -147,6 +162,11 @@ impl Redis {
 
     pub fn ca_file(&self) -> PathBuf {
         self.certificates.path().join("ca.pem")
+    }
+
+    /// A further node like its own, which is no part of it yet.
+    pub fn spare(&self, folder: PathBuf) -> Node {
+        Node::start(&self.setup, self.files.as_ref(), free_port(), folder)
     }
 
     /// Kills the first node, and starts an empty one on its port.

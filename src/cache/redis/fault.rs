@@ -8,6 +8,8 @@ use crate::model::Error;
 pub(super) enum Fault {
     /// The connection, or what is known of the primaries, is no good: start both afresh.
     Link(Error),
+    /// A slot is not where it was thought to be. The connections are still good.
+    Moved(Error),
     /// The server cannot do it now.
     Busy(Error),
     /// Another attempt would end the same way.
@@ -16,8 +18,16 @@ pub(super) enum Fault {
 
 impl Fault {
     pub fn into_error(self) -> Error {
-        let (Self::Link(error) | Self::Busy(error) | Self::Final(error)) = self;
+        let (Self::Link(error) | Self::Moved(error) | Self::Busy(error) | Self::Final(error)) =
+            self;
         error
+    }
+
+    pub fn moving(message: String) -> Self {
+        Self::Moved(
+            Error::passing(message)
+                .help("a slot is moving; let the resharding end, or see `redis-cli --cluster fix`"),
+        )
     }
 
     pub fn garbled() -> Self {
@@ -66,13 +76,9 @@ impl Fault {
                 permanent().help("check the cache's `url`; it needs Redis 6.2 or later, or Valkey"),
             )
         } else if matches!(code, "ASK" | "MOVED" | "TRYAGAIN")
-            || says(&["non local key", "non-local key"])
+            || says(&["non local key", "non-local key", "TRYAGAIN", "hash slot is not stable"])
         {
-            Self::Link(
-                passing().help(
-                    "a slot is moving; let the resharding end, or see `redis-cli --cluster fix`",
-                ),
-            )
+            Self::moving(passing().message)
         } else if says(&["READONLY"]) {
             Self::Link(passing().help("point the cache's `url` at the primary"))
         } else {

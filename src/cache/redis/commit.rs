@@ -5,30 +5,16 @@
 
 use redis::{Cmd, Pipeline};
 
-use super::fence::{Growth, Pass, Passage};
+use super::fence::Growth;
 use super::node::{Node, command, command_over, push};
-use super::{BACKOFF, Cache};
+use super::{BACKOFF, Redis, slot};
+use crate::cache::{Pass, Passage, Urgency, Write};
 
 use crate::model::{Entry, RedisType, Result, Ttl};
 
 const EXTEND: &str = include_str!("extend.lua");
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Urgency {
-    Usual,
-    /// A server that is full or away is not waited for.
-    ReadersWait,
-}
-
-/// An entry to write, and for how long. [`Cache::prepare`] makes it.
-pub struct Write<'a> {
-    pub entry: Entry<'a>,
-    pub(super) ttl: Ttl,
-    /// The key that holds its value already, if that is a large collection.
-    pub(super) staged: Option<String>,
-}
-
-impl Cache {
+impl Redis {
     /// Writes each entry in one step, so that readers see the old value or the new (promise 1).
     pub async fn commit(
         &self,
@@ -43,7 +29,7 @@ impl Cache {
             let writes: Vec<_> = share.iter().map(|&index| small[index]).collect();
             match kind {
                 RedisType::String => set_strings(node, &writes),
-                _ => replace_collections(node, kind, keys, &writes),
+                _ => replace_collections(node, &self.namespace, kind, keys, &writes),
             }
         });
         let mut passage = passage.await?;
@@ -109,7 +95,7 @@ impl Cache {
         let backoff = if urgency == Urgency::ReadersWait { &BACKOFF[..1] } else { &BACKOFF };
         let passages = self.scatter_after(backoff, keys, |node, share| async move {
             let keys: Vec<_> = share.iter().map(|&index| keys[index]).collect();
-            let passage = match self.gate(&node, pass) {
+            let passage = match self.gate(&node, pass)? {
                 Some(gate) => gate.run(growth, &keys, commands(&node, &share, &keys)).await?,
                 None => Passage::Behind,
             };
@@ -149,6 +135,7 @@ fn set_strings(node: &Node, writes: &[&Write<'_>]) -> Vec<Cmd> {
 
 fn replace_collections(
     node: &Node,
+    namespace: &str,
     kind: RedisType,
     keys: &[&[u8]],
     writes: &[&Write<'_>],
@@ -158,6 +145,10 @@ fn replace_collections(
         let key = write.entry.key();
         if !node.is_single() {
             // A script that fails midway keeps what it did, so no key waits for its members.
+            // While a slot is moving away, a key that is missing cannot be made. That has to show
+            // before the old value is gone.
+            let absent = slot::beside(&format!("{namespace}:absent:"), key);
+            commands.extend(absent.map(|absent| command_over("EXISTS", [&absent[..]].into_iter())));
             commands.extend(unlink(node, &[key]));
         }
         commands.push(add(kind, key, write.entry));

@@ -7,7 +7,7 @@ use hashbrown::HashSet;
 use redis::{Value, cmd};
 use serde::Serialize;
 
-use super::Cache;
+use super::Redis;
 use super::fault::Fault;
 use super::node::Node;
 use crate::model::{Entries, Result, Ttl};
@@ -41,7 +41,7 @@ pub struct Memory {
     pub maxmemory: Option<u64>,
 }
 
-impl Cache {
+impl Redis {
     pub async fn survey(&self, prefix: &str) -> Result<Survey> {
         let nodes = self.everywhere(|node| async move {
             let glance = cmd("SCAN")
@@ -124,10 +124,9 @@ impl Cache {
         .map(drop)
     }
 
-    /// Connects to every primary, and returns how many there are.
-    pub async fn probe(&self) -> Result<usize> {
+    pub async fn probe(&self) -> Result<()> {
         let nodes = self.everywhere(|node| async move { node.ask_one::<()>(cmd("PING")).await });
-        Ok(nodes.await?.len())
+        nodes.await.map(drop)
     }
 }
 

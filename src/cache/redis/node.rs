@@ -1,28 +1,62 @@
 //! One primary, and the few connections that all jobs share to it.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, Value};
+use redis::{
+    Arg, AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisResult, Value,
+};
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
+use tokio_util::sync::CancellationToken;
 
 use super::fault::Fault;
+use crate::cache::NodeId;
+use crate::model::Error;
+
+const ANCHOR: &str = include_str!("anchor.lua");
 
 /// Enough to keep Redis's one thread busy. Any more would only queue ahead of the readers.
 const CONNECTIONS: usize = 4;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Tells a primary as it is connected now from the same address after a reconnect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct NodeId(u64);
+/// What a server is in its deployment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Seat {
+    Single,
+    /// A Cluster's primary. preheat's own keys on it have the lowest number that is in one of its
+    /// slots as their hash tag, which few moves of a slot change.
+    Anchored {
+        number: u32,
+        guard: String,
+    },
+    /// A Cluster's node that has no slot yet, and so no fence.
+    Slotless,
+}
+
+impl Seat {
+    /// So many lower numbers are looked at by each script. With a few primaries, that is all.
+    const GUARDED: u32 = 64;
+
+    pub fn anchored(namespace: &str, number: u32) -> Self {
+        let guard = format!(
+            "local own, below = '{namespace}:state:', {}\n{ANCHOR}",
+            number.min(Self::GUARDED)
+        );
+        Self::Anchored { number, guard }
+    }
+}
 
 pub(super) struct Node {
     pub id: NodeId,
     pub address: String,
-    /// On a Cluster, a hash tag that this node owns, for keys that must be on it.
-    pub tag: Option<String>,
+    pub seat: Seat,
+    /// Whether each command goes with `ASKING`, for keys of a slot that it is importing.
+    asks: bool,
+    /// Ends every wait for it, once it is no longer a primary.
+    pub retired: CancellationToken,
     pub has_msetex: bool,
     client: Client,
     permits: Semaphore,
@@ -31,11 +65,13 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub fn new(client: Client) -> Self {
+    pub fn new(client: Client, seat: Seat) -> Self {
         Self {
-            id: NodeId(fastrand::u64(..)),
+            id: NodeId::new(),
             address: client.get_connection_info().addr().to_string(),
-            tag: None,
+            seat,
+            asks: false,
+            retired: CancellationToken::new(),
             has_msetex: false,
             client,
             permits: Semaphore::new(CONNECTIONS),
@@ -44,14 +80,47 @@ impl Node {
         }
     }
 
+    /// The same server, for the keys that another has already handed to it.
+    pub fn importing(&self) -> Self {
+        Self {
+            id: self.id,
+            asks: true,
+            retired: self.retired.clone(),
+            ..Self::new(self.client.clone(), self.seat.clone())
+        }
+    }
+
     /// Whether one command may name any keys. On a Cluster they would have to share a slot.
     pub fn is_single(&self) -> bool {
-        self.tag.is_none()
+        self.seat == Seat::Single
     }
 
     /// The name of this primary's own copy of one of preheat's keys.
     pub fn local(&self, key: &str) -> String {
-        self.tag.as_ref().map_or_else(|| key.to_owned(), |tag| format!("{key}:{tag}"))
+        match &self.seat {
+            Seat::Anchored { number, .. } => format!("{key}:{{{number}}}"),
+            Seat::Single | Seat::Slotless => key.to_owned(),
+        }
+    }
+
+    /// `lua`, so that it fails if this primary's own keys have gone on to other names.
+    pub fn guarded<'a>(&self, lua: &'a str) -> Cow<'a, str> {
+        match &self.seat {
+            Seat::Anchored { guard, .. } => format!("{guard}{lua}").into(),
+            Seat::Single | Seat::Slotless => lua.into(),
+        }
+    }
+
+    /// The start of a call of a [`Self::guarded`] script.
+    pub fn eval(&self, lua: &str) -> Cmd {
+        redis::cmd("EVAL").arg(&*self.guarded(lua)).take()
+    }
+
+    pub fn unlink_own(&self, key: String) -> Cmd {
+        match self.seat {
+            Seat::Single => redis::cmd("UNLINK").arg(key).take(),
+            _ => self.eval("return redis.call('UNLINK', KEYS[1])").arg(1).arg(key).take(),
+        }
     }
 
     pub fn database(&self) -> i64 {
@@ -124,7 +193,18 @@ impl Node {
             .set_connection_timeout(Some(CONNECT_TIMEOUT))
             .set_response_timeout(Some(RESPONSE_TIMEOUT));
         let connecting = self.client.get_multiplexed_async_connection_with_config(&config);
-        connecting.await.map_err(|error| Fault::of_client(&self.address, &error))
+        self.unless_retired(connecting).await
+    }
+
+    async fn unless_retired<T>(
+        &self,
+        work: impl Future<Output = RedisResult<T>>,
+    ) -> Result<T, Fault> {
+        let outcome = self.retired.run_until_cancelled(work).await;
+        let outcome = outcome.ok_or_else(|| {
+            Fault::Link(Error::passing(format!("{} is no longer a primary", self.address)))
+        })?;
+        outcome.map_err(|error| Fault::of_client(&self.address, &error))
     }
 }
 
@@ -140,8 +220,29 @@ impl Link<'_> {
         if commands.is_empty() {
             return Ok(Vec::new());
         }
-        let replies = self.connection.send_packed_commands(commands, 0, commands.len()).await;
-        replies.map_err(|error| Fault::of_client(&self.node.address, &error))
+        if !self.node.asks {
+            return self.send(commands).await;
+        }
+        // Within a transaction, the first `ASKING` holds.
+        let is_transaction = commands.cmd_iter().next().and_then(|first| first.args_iter().next())
+            == Some(Arg::Simple(b"MULTI"));
+        let (mut asking, mut is_own) = (Pipeline::new(), Vec::new());
+        for (index, command) in commands.cmd_iter().enumerate() {
+            if index == 0 || !is_transaction {
+                asking.cmd("ASKING");
+                is_own.push(false);
+            }
+            asking.add_command(command.clone());
+            is_own.push(true);
+        }
+        let replies = self.send(&asking).await?.into_iter().zip(is_own);
+        Ok(replies.filter_map(|(reply, is_own)| is_own.then_some(reply)).collect())
+    }
+
+    async fn send(&mut self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
+        self.node
+            .unless_retired(self.connection.send_packed_commands(commands, 0, commands.len()))
+            .await
     }
 
     pub fn release(self) {

@@ -10,14 +10,13 @@
 //!   purge log up to some version, and leaves out what the log names. Its batch is refused if the
 //!   epoch is gone, the floor is above its version, or it has a key that was purged since.
 
-use std::collections::HashMap;
-
 use redis::{Arg, Cmd, Pipeline, Value, cmd, pipe};
 
-use super::Cache;
+use super::Redis;
 use super::fault::Fault;
-use super::node::{Node, NodeId, command, push};
-use crate::model::{Error, Result};
+use super::node::{Node, Seat, command, push};
+use crate::cache::terms::{Epochs, Fence, Pass, Passage, random_epoch};
+use crate::model::{Error, Result, Retry};
 
 const RAISE: &str = include_str!("raise.lua");
 const EPOCH: &str = include_str!("epoch.lua");
@@ -25,46 +24,6 @@ const COMMIT: &str = concat!(include_str!("fence.lua"), include_str!("commit.lua
 
 /// Up to this, a script's one round trip costs less than a transaction's two.
 const FEW_WORDS: usize = 48;
-
-/// One lease's right to write a job's keys.
-#[derive(Clone)]
-pub struct Fence {
-    pub(super) key: String,
-    pub(super) epoch: String,
-    /// The connections that it was raised over.
-    pub(super) nodes: Vec<NodeId>,
-}
-
-/// The purge fence's epoch on each primary, as read over the present connections. After a
-/// reconnect the server may be another, with an older fence, so they count no longer.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Epochs(HashMap<NodeId, String>);
-
-impl Epochs {
-    /// Whether one of the `earlier` epochs still stands on a primary that was reconnected since.
-    pub fn outlasts_a_connection_of(&self, earlier: &Self) -> bool {
-        self.0.iter().any(|(node, epoch)| {
-            !earlier.0.contains_key(node) && earlier.0.values().any(|old| old == epoch)
-        })
-    }
-}
-
-/// All that a batch has to show.
-#[derive(Clone)]
-pub struct Pass {
-    pub fence: Fence,
-    pub epochs: Epochs,
-    /// The writer has left out what every purge up to this version covers.
-    pub version: i64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[must_use]
-pub enum Passage {
-    Done,
-    /// Some of the batch was refused. Read the epochs and the log again, and repeat it.
-    Behind,
-}
 
 /// What a batch does to the server's memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,14 +33,14 @@ pub(super) enum Growth {
     Shrinks,
 }
 
-impl Cache {
+impl Redis {
     /// Shuts out every earlier lease of `job`. The caller must confirm its lease *after* this, or
     /// it could be shutting out a later one.
     pub async fn raise_fence(&self, job: &str) -> Result<Fence> {
         let (key, epoch) = (self.job_fence(job), random_epoch());
-        self.retrying(|topology| async move { topology.confirm().await }).await?;
+        self.confirm().await?;
         let nodes = self.everywhere(|node| {
-            let raise = cmd("EVAL").arg(RAISE).arg(1).arg(node.local(&key)).arg(&epoch).take();
+            let raise = node.eval(RAISE).arg(1).arg(node.local(&key)).arg(&epoch).take();
             async move { node.ask_one::<()>(raise).await.map(|()| node.id) }
         });
         let nodes = nodes.await?;
@@ -118,21 +77,35 @@ impl Cache {
     }
 
     async fn unlink_everywhere(&self, key: &str) -> Result<()> {
-        self.everywhere(|node| async move {
-            node.ask_one::<()>(cmd("UNLINK").arg(node.local(key)).take()).await
-        })
+        self.everywhere(
+            |node| async move { node.ask_one::<()>(node.unlink_own(node.local(key))).await },
+        )
         .await
         .map(drop)
     }
 
     /// `None` if `pass` is from before the present connections to `node`.
-    pub(super) fn gate<'a>(&self, node: &'a Node, pass: &'a Pass) -> Option<Gate<'a>> {
-        Some(Gate {
-            node,
-            pass,
-            keys: [node.local(&pass.fence.key), self.purge_fence(node)],
-            purge_epoch: pass.epochs.0.get(&node.id)?,
-        })
+    pub(super) fn gate<'a>(
+        &self,
+        node: &'a Node,
+        pass: &'a Pass,
+    ) -> Result<Option<Gate<'a>>, Fault> {
+        if node.seat == Seat::Slotless {
+            return Err(Fault::moving(format!("{} is importing its first slot", node.address)));
+        }
+        let keys = [node.local(&pass.fence.key), self.purge_fence(node)];
+        Ok(pass.epochs.0.get(&node.id).map(|purge_epoch| Gate { node, pass, keys, purge_epoch }))
+    }
+
+    /// Whether a failover or a resharding may have come since `fence` was raised, or be under way.
+    pub async fn may_have_moved(&self, fence: &Fence) -> bool {
+        if !self.locator.can_move() {
+            return false;
+        }
+        let nodes = self.retrying_after(&[], |topology| async move {
+            Ok(Vec::from_iter(topology.nodes().iter().map(|node| node.id)))
+        });
+        nodes.await.map_or_else(|error| error.retry == Retry::Passing, |nodes| nodes != fence.nodes)
     }
 }
 
@@ -223,7 +196,7 @@ impl Gate<'_> {
         let declared_bytes: usize = declared.iter().map(|key| key.len()).sum();
         let mut script =
             command("EVAL", words + declared.len() + 8, bytes + declared_bytes + lua.len() + 512);
-        script.arg(lua).arg(2 + declared.len()).arg(&self.keys);
+        script.arg(&*self.node.guarded(lua)).arg(2 + declared.len()).arg(&self.keys);
         declared.iter().for_each(|key| push(&mut script, key));
         script.arg(&self.pass.fence.epoch).arg(self.purge_epoch).arg(self.pass.version);
         script
@@ -264,10 +237,6 @@ pub(super) async fn fallen(node: &Node) -> Fault {
             ))
             .help("run the job again; the daemon does so by itself"),
         })
-}
-
-fn random_epoch() -> String {
-    format!("{:032x}", fastrand::u128(..))
 }
 
 fn words(command: &Cmd) -> impl Iterator<Item = &[u8]> {

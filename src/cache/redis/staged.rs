@@ -4,19 +4,20 @@
 
 use redis::{Cmd, Value, cmd, pipe};
 
-use super::commit::{Write, add, expire};
+use super::commit::{add, expire};
 use super::fault::Fault;
-use super::fence::{Pass, Passage, evicted};
+use super::fence::evicted;
 use super::node::Node;
 use super::pieces::{is_large, length_command, pieces};
-use super::{Cache, slot};
+use super::{Redis, slot};
+use crate::cache::{Pass, Passage, Write};
 use crate::model::{Entry, RedisType, Result, Ttl};
 
 const SWAP: &str = concat!(include_str!("fence.lua"), include_str!("swap.lua"));
 /// How long a staged key outlives the process that was building it.
 pub(super) const ABANDONED: Ttl = Ttl::Millis(60_000);
 
-impl Cache {
+impl Redis {
     /// Makes `entry` ready to be committed.
     pub async fn prepare<'a>(
         &self,
@@ -59,7 +60,7 @@ impl Cache {
     ) -> Result<Passage> {
         let Write { entry, ttl, .. } = *write;
         self.at_home(entry.key(), |node| async move {
-            let Some(gate) = self.gate(&node, pass) else { return Ok(Passage::Behind) };
+            let Some(gate) = self.gate(&node, pass)? else { return Ok(Passage::Behind) };
             let mut swap = gate.script(SWAP, &[staged.as_bytes(), entry.key()], (0, 0));
             swap.arg(staged).arg(entry.key());
             swap.arg(length_command(kind))

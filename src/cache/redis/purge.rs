@@ -3,14 +3,15 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::{TryStreamExt, stream};
-use redis::{Cmd, Pipeline, cmd};
+use redis::{Cmd, Pipeline, Value, cmd};
 
-use super::Cache;
+use super::Redis;
 use super::commit::unlink;
 use super::fault::Fault;
-use super::node::{Node, NodeId, command_over};
+use super::node::{Node, command_over};
 use super::survey::glob_of;
-use crate::model::{Entries, Result, Twin};
+use crate::cache::{Doomed, NodeId, Stroke};
+use crate::model::{Entries, Result};
 
 const RECORD: &str = include_str!("record.lua");
 const MARK: &str = include_str!("mark.lua");
@@ -19,16 +20,6 @@ const RECENT: usize = 256;
 /// Pages of a scan that are being deleted at once, while the next is fetched.
 const PAGES: usize = 3;
 
-/// A key, and the version of the purge that takes it.
-pub type Doomed<'a> = (i64, &'a [u8]);
-
-/// Whether keys are deleted, or only counted.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stroke {
-    Delete,
-    Count,
-}
-
 /// Up to which version one primary's data has had every purge applied.
 pub struct Mark {
     pub node: NodeId,
@@ -36,31 +27,46 @@ pub struct Mark {
     pub version: i64,
 }
 
-impl Cache {
+impl Redis {
     /// Notes `keys` in every purge fence, and deletes them. For each that existed, it adds to the
     /// tally at the same index, even if it then fails at another primary.
     pub async fn purge_keys(&self, keys: &[Doomed<'_>], tallies: &[&AtomicU64]) -> Result<()> {
         let names = &Vec::from_iter(keys.iter().map(|(_, key)| *key));
-        self.retrying(|topology| async move {
+        let delete = async |node: &Node, first: Option<Cmd>, share: &[usize]| {
+            let mut commands = Pipeline::with_capacity(share.len() + 1);
+            let deletes =
+                share.iter().map(|&index| command_over("UNLINK", [names[index]].into_iter()));
+            first.into_iter().chain(deletes).for_each(|command| _ = commands.add_command(command));
+            let mut replies = node.ask(&commands).await?;
+            let counts = replies.split_off(replies.len().saturating_sub(share.len()));
+            for (&index, _) in
+                share.iter().zip(&counts).filter(|(_, count)| **count == Value::Int(1))
+            {
+                tallies[index].fetch_add(1, Ordering::Relaxed);
+            }
+            node.check(&Value::Array(replies)).map(|()| node.check(&Value::Array(counts)))
+        };
+        let delete = &delete;
+        let is_single = self.retrying(|topology| async move {
             let shares = &topology.split(names)?;
             let nodes = topology.nodes().iter().map(|node| async move {
                 let share = shares
                     .iter()
                     .find(|(owner, _)| owner.id == node.id)
                     .map_or(&[][..], |(_, share)| share);
-                let mut commands = Pipeline::with_capacity(share.len() + 1);
-                commands.add_command(self.record_command(node, keys));
-                for &index in share {
-                    commands.add_command(command_over("UNLINK", [names[index]].into_iter()));
+                match delete(node, Some(self.record_command(node, keys)), share).await? {
+                    Ok(()) | Err(Fault::Moved(_)) => Ok(node.is_single()),
+                    Err(fault) => Err(fault),
                 }
-                for (&index, deleted) in
-                    share.iter().zip(node.ask_all::<bool>(&commands).await?.into_iter().skip(1))
-                {
-                    tallies[index].fetch_add(deleted.into(), Ordering::Relaxed);
-                }
-                Ok(())
             });
             super::all_of(nodes.collect()).await
+        });
+        if is_single.await? == [true] {
+            return Ok(());
+        }
+        // A key whose slot is moving may have been written to a primary that had yet to take note.
+        self.scatter(names, |node, share| async move {
+            delete(&node, None, &share).await?.map(|()| share)
         })
         .await
         .map(drop)
@@ -77,9 +83,9 @@ impl Cache {
 
     fn record_command(&self, node: &Node, keys: &[Doomed<'_>]) -> Cmd {
         if keys.len() > RECENT {
-            return cmd("UNLINK").arg(self.purge_fence(node)).take();
+            return node.unlink_own(self.purge_fence(node));
         }
-        cmd("EVAL").arg(RECORD).arg(1).arg(self.purge_fence(node)).arg(RECENT).arg(keys).take()
+        node.eval(RECORD).arg(1).arg(self.purge_fence(node)).arg(RECENT).arg(keys).take()
     }
 
     /// Deletes or counts `keys`, and adds to `tally` how many existed.
@@ -94,18 +100,6 @@ impl Cache {
         Ok(())
     }
 
-    /// Deletes what each of `twins` has for each of `keys`.
-    pub async fn strike_twins(&self, twins: &[&Twin], keys: &[&[u8]]) -> Result<()> {
-        let all: Vec<_> =
-            twins.iter().flat_map(|twin| keys.iter().filter_map(|key| twin.of(key))).collect();
-        self.strike(
-            Stroke::Delete,
-            &Vec::from_iter(all.iter().map(Vec::as_slice)),
-            &AtomicU64::new(0),
-        )
-        .await
-    }
-
     /// Does as [`Self::strike`] to every key that starts with `prefix` and is `wanted`, with one cursor on
     /// each primary. A purge first drops that primary's purge fence. A primary that is away stops
     /// no other, and makes this fail.
@@ -116,11 +110,27 @@ impl Cache {
         wanted: &(dyn Fn(&[u8]) -> bool + Sync),
         tally: &AtomicU64,
     ) -> Result<()> {
+        let before = self.retrying(|topology| async { Ok(topology) }).await?;
+        self.scan(stroke, prefix, wanted, tally).await?;
+        // A key that moved from a primary yet to be scanned to one that had been is at rest by now.
+        if stroke == Stroke::Delete && self.has_moved_since(&before).await? {
+            self.scan(stroke, prefix, wanted, tally).await?;
+        }
+        Ok(())
+    }
+
+    async fn scan(
+        &self,
+        stroke: Stroke,
+        prefix: &str,
+        wanted: &(dyn Fn(&[u8]) -> bool + Sync),
+        tally: &AtomicU64,
+    ) -> Result<()> {
         let glob = &glob_of(prefix);
         self.everywhere(|node| async move {
             let node = &*node;
             if stroke == Stroke::Delete {
-                node.ask_one::<()>(cmd("UNLINK").arg(self.purge_fence(node)).take()).await?;
+                node.ask_one::<()>(node.unlink_own(self.purge_fence(node))).await?;
             }
             // An empty page does not end a scan. Only the cursor does.
             let pages = stream::try_unfold(Some(0), |cursor: Option<u64>| async move {
@@ -138,7 +148,12 @@ impl Cache {
             let strike_page = |keys: Vec<Vec<u8>>| async move {
                 let keys: Vec<_> =
                     keys.iter().map(Vec::as_slice).filter(|key| wanted(key)).collect();
-                strike_at(node, stroke, &keys, tally).await
+                match strike_at(node, stroke, &keys, tally).await {
+                    Err(Fault::Moved(_)) => {
+                        self.strike(stroke, &keys, tally).await.map_err(Fault::Final)
+                    }
+                    outcome => outcome,
+                }
             };
             pages.try_for_each_concurrent(PAGES, strike_page).await
         })
@@ -159,7 +174,7 @@ impl Cache {
     /// primary that was reconnected since may have gone back to older data.
     pub async fn move_marks(&self, read: &[Mark], version: i64) -> Result<()> {
         self.everywhere(|node| async move {
-            if read.iter().any(|mark| mark.node == node.id && mark.version != version) {
+            if read.iter().any(|mark| mark.node == node.id && mark.version < version) {
                 node.ask_one::<()>(
                     cmd("EVAL").arg(MARK).arg(1).arg(self.mark_key(&node)).arg(version).take(),
                 )
@@ -189,6 +204,13 @@ async fn strike_at(
         }
         Stroke::Count => keys.iter().for_each(|key| _ = commands.cmd("EXISTS").arg(key)),
     }
-    tally.fetch_add(node.ask_all::<u64>(&commands).await?.iter().sum(), Ordering::Relaxed);
-    Ok(())
+    let replies = node.ask(&commands).await?;
+    let counts =
+        replies.iter().map(|reply| if let Value::Int(count) = reply { *count as u64 } else { 0 });
+    let (count, outcome) = (counts.sum(), replies.iter().try_for_each(|reply| node.check(reply)));
+    // Another attempt would count the same keys again, but cannot delete them again.
+    if outcome.is_ok() || stroke == Stroke::Delete {
+        tally.fetch_add(count, Ordering::Relaxed);
+    }
+    outcome
 }

@@ -6,7 +6,7 @@ use redis::{Value, cmd, pipe};
 
 pub use swap::{Anchor, Loading, Staged};
 
-use super::Cache;
+use super::Redis;
 use super::fault::Fault;
 use crate::model::{Error, Format, Result};
 
@@ -28,7 +28,7 @@ pub enum Occupant {
     Other,
 }
 
-impl Cache {
+impl Redis {
     /// `false` for each of `items` that is surely no member.
     pub async fn filter_has(&self, key: &str, items: &[&[u8]]) -> Result<Vec<bool>> {
         let mut answers = Vec::with_capacity(items.len());

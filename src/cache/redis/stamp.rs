@@ -11,59 +11,17 @@ use std::time::Duration;
 
 use redis::cmd;
 
+use super::Redis;
 use super::fault::Fault;
 use super::node::Node;
-use super::{Cache, Fence};
-use crate::model::{Error, Result};
+use crate::cache::{Claimed, Fence, Heartbeat, Stamped};
+use crate::model::Result;
 
 const CLAIM: &str = include_str!("claim.lua");
 const STAMP: &str = include_str!("stamp.lua");
 
-/// What becomes of the heartbeat.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Heartbeat {
-    Beat,
-    Keep,
-    Stop,
-}
-
-impl Heartbeat {
-    pub const PERIOD: Duration = Duration::from_secs(1);
-    /// One that stands still this long is that of a daemon that has died.
-    const SILENCE: Duration = Duration::from_secs(3);
-}
-
-pub enum Claimed {
-    /// With the lowest stamp of any primary.
-    Ours(i64),
-    /// Another installation's daemon is at work there.
-    Taken(Error),
-}
-
-pub enum Stamped {
-    At(i64),
-    /// A primary has this stamp, which is below the floor. Note that loss, and try again.
-    Behind(i64),
-    /// A primary was reconnected during the session, and may lack some of its writes.
-    Doubtful,
-}
-
-impl Cache {
-    /// Marks the cache as that of the state database `id`. It gives up soon on a server that is
-    /// away, so that whoever keeps calling notices its return at once.
-    pub async fn claim_soon(&self, id: &str, heartbeat: Heartbeat) -> Result<Claimed> {
-        self.claim_with(&super::BACKOFF[..1], id, heartbeat).await
-    }
-
-    /// Fails unless the cache is, or can be made, that of the state database `id`.
-    pub async fn claim(&self, id: &str) -> Result<()> {
-        match self.claim_with(&super::BACKOFF, id, Heartbeat::Keep).await? {
-            Claimed::Ours(_) => Ok(()),
-            Claimed::Taken(error) => Err(error),
-        }
-    }
-
-    async fn claim_with(&self, backoff: &[Duration], id: &str, new: Heartbeat) -> Result<Claimed> {
+impl Redis {
+    pub async fn claim(&self, backoff: &[Duration], id: &str, new: Heartbeat) -> Result<Claimed> {
         let new = &match new {
             Heartbeat::Beat => fastrand::u64(..).to_string(),
             Heartbeat::Keep => "keep".into(),
@@ -85,18 +43,8 @@ impl Cache {
         let stamps = self.retrying_after(backoff, |topology| {
             super::all_of(topology.nodes().iter().cloned().map(claim).collect())
         });
-        Ok(match stamps.await?.into_iter().min().flatten() {
-            Some(lowest) => Claimed::Ours(lowest),
-            None => Claimed::Taken(
-                Error::passing(format!(
-                    "cache `{}`: a daemon with another state database uses the namespace `{}` here",
-                    self.name, self.namespace
-                ))
-                .help(
-                    "give both the same `state`, or each its own `namespace`, or stop that daemon",
-                ),
-            ),
-        })
+        let lowest = stamps.await?.into_iter().min().flatten();
+        Ok(lowest.map_or_else(|| Claimed::taken(&self.name, &self.namespace), Claimed::Ours))
     }
 
     /// Raises every primary's stamp to `new` or above. `floor` is the highest that is on record.
@@ -110,11 +58,7 @@ impl Cache {
                 None => Err(super::fence::fallen(&node).await),
             }
         });
-        Ok(match stamps.await?.into_iter().min().flatten() {
-            None => Stamped::Doubtful,
-            Some(lowest) if lowest < floor => Stamped::Behind(lowest),
-            Some(lowest) => Stamped::At(lowest),
-        })
+        Ok(Stamped::of(stamps.await?, floor))
     }
 
     fn stamp_key(&self, node: &Node) -> String {

@@ -8,11 +8,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use redis::{Cmd, Pipeline, Value, cmd};
 
-use super::Cache;
+use super::Redis;
 use super::fault::Fault;
 use super::node::{Node, command, command_over, push};
 use super::pieces::{is_large, length_command, pieces};
-use crate::model::{Entries, Entry, Found, RedisType, Result, Twin};
+use crate::model::{Entries, Entry, Found, RedisType, Result};
 
 /// How exact a comparison has to be.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Pace {
     }
 }
 
-impl Cache {
+impl Redis {
     pub async fn compare(
         &self,
         kind: RedisType,
@@ -84,21 +84,6 @@ impl Cache {
             Ok(all)
         })
         .await
-    }
-
-    /// For each of `keys`, whether it exists and whether its `twin` does.
-    pub async fn exist_or_twin(
-        &self,
-        keys: &[&[u8]],
-        twin: Option<&Twin>,
-    ) -> Result<Vec<[bool; 2]>> {
-        let mut both =
-            Vec::from_iter(self.exist(keys).await?.into_iter().map(|there| [there, false]));
-        let (places, twins): (Vec<_>, Vec<_>) =
-            keys.iter().enumerate().filter_map(|(at, key)| Some((at, twin?.of(key)?))).unzip();
-        let there = self.exist(&Vec::from_iter(twins.iter().map(Vec::as_slice))).await?;
-        places.into_iter().zip(there).for_each(|(at, there)| both[at][1] = there);
-        Ok(both)
     }
 
     /// Which of `keys` exist.

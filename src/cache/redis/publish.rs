@@ -2,7 +2,7 @@
 
 use redis::cmd;
 
-use super::Cache;
+use super::Redis;
 use crate::model::Result;
 
 const PUBLISH: &str = include_str!("publish.lua");
@@ -11,7 +11,7 @@ const KEPT: usize = 10_000;
 const KEPT_IF_LARGE: usize = 500;
 const LARGE: usize = 2048;
 
-impl Cache {
+impl Redis {
     /// Appends and publishes those of `events`, each a version and its JSON, that the stream lacks.
     /// Returns the highest version that the stream had before.
     pub async fn publish(&self, events: &[(i64, &str)]) -> Result<i64> {

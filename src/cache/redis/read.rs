@@ -2,10 +2,10 @@
 
 use redis::{Pipeline, Value};
 
-use super::Cache;
+use super::Redis;
 use crate::model::{RedisType, Result};
 
-impl Cache {
+impl Redis {
     /// What each of `keys` holds, as an entry's parts. A value of another type counts as nothing.
     /// It does not wait for a server that is away.
     pub async fn read(&self, kind: RedisType, keys: &[&[u8]]) -> Result<Vec<Option<Vec<Vec<u8>>>>> {

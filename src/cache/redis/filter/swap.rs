@@ -10,11 +10,12 @@ use redis::{Value, cmd, pipe};
 
 use super::{PIECE, beside};
 
-use crate::cache::fault::Fault;
+use crate::cache::redis::fault::Fault;
 
-use crate::cache::staged::build;
-use crate::cache::survey::info;
-use crate::cache::{Cache, Pass, Passage};
+use crate::cache::redis::Redis;
+use crate::cache::redis::staged::build;
+use crate::cache::redis::survey::info;
+use crate::cache::{Pass, Passage};
 use crate::model::{Entries, Error, Format, Result, Ttl};
 
 const ANCHOR: &str = include_str!("anchor.lua");
@@ -37,7 +38,7 @@ pub enum Loading {
     Items,
 }
 
-impl Cache {
+impl Redis {
     /// Fails if the server cannot hold the filter `key` in this `format`.
     pub async fn loading(&self, key: &str, format: Format) -> Result<Loading> {
         if format == Format::Bitmap {
@@ -180,7 +181,7 @@ impl Cache {
     ) -> Result<Passage> {
         let (journal, staged) = (&beside("journal", key), &staged.key);
         self.at_home(key.as_bytes(), |node| async move {
-            let Some(gate) = self.gate(&node, pass) else { return Ok(Passage::Behind) };
+            let Some(gate) = self.gate(&node, pass)? else { return Ok(Passage::Behind) };
             let mut verdict = anchor.clone();
             while verdict.starts_with(|first: char| first.is_ascii_digit()) {
                 let mut replay = gate.script(

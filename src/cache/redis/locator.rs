@@ -1,0 +1,285 @@
+//! Finding the primaries, and noticing when they change.
+//!
+//! A primary that was failed over need not say so: it may be frozen, or not have heard yet. So
+//! where there can be failovers, a task keeps asking others, and ends all waiting for such a one.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use redis::io::tcp::TcpSettings;
+use redis::{Client, ConnectionAddr, IntoConnectionInfo, RedisResult, TlsCertificates, Value, cmd};
+use secrecy::ExposeSecret;
+use tokio::time::{sleep, timeout};
+
+use super::cluster::Slots;
+use super::fault::Fault;
+use super::node::{Node, Seat};
+use super::sentinel::Electorate;
+use super::slot;
+use super::topology::{Layout, Topology};
+use crate::config::{HostPort, Sentinels, Server};
+use crate::model::Error;
+
+/// How often the layout is asked for, and how long a server may take over that before another is.
+const PERIOD: Duration = Duration::from_millis(400);
+const BRIEFLY: Duration = Duration::from_millis(1500);
+
+/// One look for the primaries, which everyone who needs them meanwhile waits for.
+type Discovery = Shared<BoxFuture<'static, Result<Arc<Topology>, Fault>>>;
+
+pub(super) struct Locator {
+    server: Server,
+    sentinels: Option<(Sentinels, Electorate)>,
+    namespace: String,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    discovery: Option<Discovery>,
+    /// The primaries whose connections are good, so that what was learned over them still holds.
+    kept: HashMap<HostPort, Arc<Node>>,
+    /// A Cluster's nodes, with the one to ask first at the front.
+    members: Vec<HostPort>,
+    /// The servers that are asked for the layout, each until it fails.
+    scouts: HashMap<HostPort, Arc<Node>>,
+    is_watched: bool,
+}
+
+impl Locator {
+    pub fn new(server: &Server, sentinels: Option<&Sentinels>, namespace: &str) -> Arc<Self> {
+        let sentinels =
+            sentinels.map(|sentinels| (sentinels.clone(), Electorate::new(&sentinels.primary)));
+        Arc::new(Self {
+            server: server.clone(),
+            sentinels,
+            namespace: namespace.to_owned(),
+            known: Mutex::default(),
+        })
+    }
+
+    pub fn discovery(self: &Arc<Self>) -> Discovery {
+        let locator = Arc::downgrade(self);
+        let discover =
+            async move { locator.upgrade().ok_or_else(Fault::garbled)?.discover().await };
+        self.known.lock().discovery.get_or_insert_with(|| discover.boxed().shared()).clone()
+    }
+
+    /// Gives up the layout that `discovery` found, unless someone has already.
+    pub fn look_again(&self, discovery: &Discovery) {
+        self.known.lock().discovery.take_if(|current| current.ptr_eq(discovery));
+    }
+
+    /// As [`Self::look_again`], and drops the connections too.
+    pub fn start_afresh(&self, discovery: &Discovery) {
+        let mut known = self.known.lock();
+        if known.discovery.take_if(|current| current.ptr_eq(discovery)).is_some() {
+            known.kept.clear();
+        }
+    }
+
+    /// Whether it is known to be a deployment whose keys can come to be on another server.
+    pub fn can_move(&self) -> bool {
+        self.known.lock().is_watched
+    }
+
+    /// Fails if the layout is known not to be that of `topology` any more.
+    pub async fn confirm(&self, topology: &Topology) -> Result<(), Fault> {
+        if topology.layout == Layout::Single {
+            return Ok(());
+        }
+        match self.layout().await {
+            Ok(layout) if layout != topology.layout => {
+                Err(Fault::moving("the primaries keep changing".into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn slotless(&self, address: HostPort) -> Result<Node, Fault> {
+        node(&self.server, Some(&address), Seat::Slotless)
+    }
+
+    async fn discover(self: Arc<Self>) -> Result<Arc<Topology>, Fault> {
+        let layout = if self.sentinels.is_some() || self.can_move() {
+            self.layout().await
+        } else {
+            Err(Fault::garbled())
+        };
+        let layout = match layout {
+            Err(_) if self.sentinels.is_none() => {
+                let seed = node(&self.server, None, Seat::Single)?;
+                if hello(&seed, "mode").await?.is_none_or(|mode| mode != "cluster") {
+                    return Ok(
+                        Topology::new(Layout::Single, vec![with_commands(seed).await?]).into()
+                    );
+                }
+                let host = self.server.address.expose().host_str().unwrap_or_default();
+                Layout::Cluster(Slots::ask(&seed, host.trim_matches(['[', ']'])).await?)
+            }
+            layout => layout?,
+        };
+        let nodes = match &layout {
+            Layout::Cluster(slots) => self.primaries(slots)?,
+            Layout::Elected(address) => {
+                HashMap::from([(address.clone(), self.elected(address).await?)])
+            }
+            Layout::Single => HashMap::new(),
+        };
+        let mut in_order = Vec::from_iter(nodes.clone());
+        in_order.sort_by(|a, b| a.0.cmp(&b.0));
+        let mut known = self.known.lock();
+        known.kept = nodes;
+        if !std::mem::replace(&mut known.is_watched, true) {
+            tokio::spawn(watch(Arc::downgrade(&self)));
+        }
+        Ok(Topology::new(layout, in_order.into_iter().map(|(_, node)| node).collect()).into())
+    }
+
+    fn primaries(&self, slots: &Slots) -> Result<HashMap<HostPort, Arc<Node>>, Fault> {
+        let mut known = self.known.lock();
+        let first = known.members.first().filter(|first| slots.members.contains(first)).cloned();
+        let others = slots.members.iter().filter(|member| Some(*member) != first.as_ref());
+        known.members = first.iter().chain(others).cloned().collect();
+        let primary = |(index, address): (usize, &HostPort)| {
+            let seat = Seat::anchored(
+                &self.namespace,
+                slot::first_number(|slot| slots.owner(slot) == Some(index)),
+            );
+            let node = match known.kept.get(address).filter(|kept| kept.seat == seat) {
+                Some(kept) => kept.clone(),
+                None => node(&self.server, Some(address), seat)?.into(),
+            };
+            Ok((address.clone(), node))
+        };
+        slots.primaries().iter().enumerate().map(primary).collect()
+    }
+
+    async fn elected(&self, address: &HostPort) -> Result<Arc<Node>, Fault> {
+        let primary = node(&self.server, Some(address), Seat::Single)?;
+        match briefly(&primary, hello(&primary, "role")).await? {
+            Some(role) if role != "master" => Err(Fault::Link(Error::passing(format!(
+                "the Sentinels name {}, which is a {role}",
+                primary.address
+            )))),
+            _ => with_commands(primary).await,
+        }
+    }
+
+    /// What the Sentinels say now, or the first of the Cluster's nodes that answers.
+    async fn layout(&self) -> Result<Layout, Fault> {
+        if let Some((Sentinels { server, addresses, .. }, electorate)) = &self.sentinels {
+            let scouts: Vec<_> = addresses
+                .iter()
+                .map(|address| self.scout(server, address))
+                .collect::<Result<_, _>>()?;
+            return electorate.primary(&scouts).await.map(Layout::Elected);
+        }
+        let (members, mut outcome) = (self.known.lock().members.clone(), Err(Fault::garbled()));
+        for address in members {
+            let scout = self.scout(&self.server, &address)?;
+            outcome = briefly(&scout, Slots::ask(&scout, &address.0)).await.map(Layout::Cluster);
+            if outcome.is_ok() {
+                break;
+            }
+            let mut known = self.known.lock();
+            known.scouts.remove(&address);
+            known.members.sort_by_key(|member| *member == address);
+        }
+        outcome
+    }
+
+    fn scout(&self, server: &Server, address: &HostPort) -> Result<Arc<Node>, Fault> {
+        let mut known = self.known.lock();
+        let scout = known
+            .scouts
+            .get(address)
+            .cloned()
+            .map_or_else(|| node(server, Some(address), Seat::Single).map(Arc::new), Ok)?;
+        known.scouts.insert(address.clone(), scout.clone());
+        Ok(scout)
+    }
+}
+
+/// Keeps the layout up to date, for as long as the cache is in use.
+async fn watch(locator: Weak<Locator>) {
+    while let Some(locator) = sleep(PERIOD).map(|()| locator.upgrade()).await {
+        let Some(discovery) = locator.known.lock().discovery.clone() else { continue };
+        let Some(Ok(topology)) = discovery.peek() else { continue };
+        let Some(layout) = locator.layout().await.ok().filter(|layout| *layout != topology.layout)
+        else {
+            continue;
+        };
+        let is_primary = |address: &HostPort| match &layout {
+            Layout::Cluster(slots) => slots.primaries().contains(address),
+            Layout::Elected(primary) => primary == address,
+            Layout::Single => true,
+        };
+        locator.look_again(&discovery);
+        for (_, demoted) in locator.known.lock().kept.extract_if(|address, _| !is_primary(address))
+        {
+            tracing::warn!("{} is no longer a primary", demoted.address);
+            demoted.retired.cancel();
+        }
+    }
+}
+
+/// For a question that another server can answer as well.
+pub(super) async fn briefly<T>(
+    node: &Node,
+    question: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let silent = |_| Fault::Link(Error::passing(format!("{} does not answer", node.address)));
+    timeout(BRIEFLY, question).await.map_err(silent)?
+}
+
+/// A field of `HELLO`, which every user may call, unless a proxy refuses it.
+async fn hello(node: &Node, field: &str) -> Result<Option<String>, Fault> {
+    let fields = node.ask_if_allowed::<HashMap<String, Value>>(cmd("HELLO").arg(2).take()).await?;
+    fields.and_then(|mut fields| fields.remove(field)).map(|value| node.parse(value)).transpose()
+}
+
+async fn with_commands(mut node: Node) -> Result<Arc<Node>, Fault> {
+    let known = node.ask_if_allowed::<Vec<Value>>(cmd("COMMAND").arg("INFO").arg("MSETEX").take());
+    node.has_msetex = matches!(known.await?.as_deref(), Some([Value::Array(_)]));
+    Ok(node.into())
+}
+
+/// `server`, or one with its settings `at` another address.
+fn node(server: &Server, at: Option<&HostPort>, seat: Seat) -> Result<Node, Fault> {
+    let client = client(server, at)
+        .map_err(|error| Fault::of_client(&server.address.to_string(), &error))?;
+    Ok(Node::new(client, seat))
+}
+
+fn client(server: &Server, at: Option<&HostPort>) -> RedisResult<Client> {
+    let info = server.address.expose().clone().into_connection_info()?;
+    let mut address = info.addr().clone();
+    if let (Some(at), ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
+        (at, &mut address)
+    {
+        (*host, *port) = at.clone();
+    }
+    let mut settings = info.redis_settings().clone().set_protocol(redis::ProtocolVersion::RESP2);
+    if let Some(username) = &server.login.username {
+        settings = settings.set_username(username);
+    }
+    if let Some(password) = &server.login.password {
+        settings = settings.set_password(password.expose_secret());
+    }
+    let info = info
+        .set_addr(address)
+        .set_redis_settings(settings.set_skip_set_lib_name())
+        .set_tcp_settings(TcpSettings::default().set_nodelay(true));
+    match &server.login.ca_file {
+        None => Client::open(info),
+        Some(path) => {
+            let root_cert = Some(std::fs::read(path)?);
+            Client::build_with_tls(info, TlsCertificates { client_tls: None, root_cert })
+        }
+    }
+}

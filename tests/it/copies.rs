@@ -1,0 +1,84 @@
+//! One job in several caches.
+
+use serde_json::json;
+
+use crate::support::api::Api;
+use crate::support::database::{Database, Kind};
+use crate::support::memcached::Memcached;
+use crate::support::process::signal;
+use crate::support::project::{Project, counts};
+use crate::support::redis::Redis;
+use crate::support::wait_for;
+use crate::{item, items};
+
+/// With the caches `main` and `other`, and a `job` that writes to both.
+fn project_on(database: &Database, main: &Redis, other: &str, job: &str) -> Project {
+    Project::new(
+        database,
+        main,
+        &format!("[caches.other]\nurl = '{other}'\n{job}\ncaches = ['main', 'other']"),
+    )
+}
+
+#[test]
+fn one_query_feeds_every_cache() {
+    let (database, redis, memcached) =
+        (Database::with_items(Kind::Postgres, 5000), Redis::start(), Memcached::start());
+    let queries = database.count_queries("items", 0.0);
+    let job = items().replace("from items", "from counted");
+    let project =
+        project_on(&database, &redis, &format!("memcached://{}", memcached.address), &job);
+    let warm = || {
+        let mut reports = project.run(&["warm", "--json"]).expect(0).reports_of("items");
+        reports.sort_by_key(|report| report["cache"].to_string());
+        Vec::from_iter(reports.iter().map(counts))
+    };
+    assert_eq!((warm(), queries()), (vec![[5000, 0, 0, 0]; 2], 1));
+
+    database.sql("delete from items where id = 1");
+    redis.run(&["SET", "item:2", "{}"]);
+    assert_eq!((warm(), queries()), (vec![[0, 1, 4998, 1], [0, 0, 4999, 1]], 2));
+    assert_eq!(
+        [redis.get("item:2"), memcached.get("item:2"), memcached.get("item:1")],
+        [item(2), item(2), None]
+    );
+}
+
+#[test]
+fn a_frozen_cache_holds_up_no_other_and_catches_up() {
+    let (database, main, other) =
+        (Database::private(Kind::Postgres, &[]).and_items(100), Redis::start(), Redis::start());
+    database
+        .sql("create table notes as select * from items; alter table notes add primary key (id)");
+    database.publish("notes");
+    let notes =
+        items().replace("item", "note") + "follow = ['notes']\ncaches = ['main', 'other']\n";
+    let project = project_on(&database, &main, &other.url(), &(notes + &items()));
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    wait_for("the first runs", || daemon.so_far().reports().len() >= 4 && project.is_in_step());
+    other.run(&["SET", "session:1", "stale"]);
+
+    signal(other.nodes[0].server.pid, "STOP");
+    database.sql("update items set name = 'changed' where id < 3; update notes set name = 'changed' where id = 1");
+    assert_eq!(
+        api.purge_to(202, json!({"keys": ["item:1", "session:1"]}))["pending"],
+        json!(["other"])
+    );
+    api.post("/v1/jobs/items/run", 202);
+    let has_changes = |redis: &Redis| {
+        ["item:1", "item:2", "note:1"]
+            .iter()
+            .all(|key| redis.get(key).is_some_and(|value| value.contains("changed")))
+    };
+    wait_for("the cache that lives to be right", || has_changes(&main));
+    wait_for("the outage to show", || {
+        let job = api.get("/v1/jobs/items");
+        job["healthy"] == false
+            && job["caches"][0]["concerns"] == json!([])
+            && job["caches"][1]["concerns"] != json!([])
+    });
+
+    signal(other.nodes[0].server.pid, "CONT");
+    wait_for("the other to catch up", || has_changes(&other) && other.get("session:1").is_none());
+    assert!(project.is_in_step());
+}

@@ -1,0 +1,224 @@
+//! Sentinel and Cluster: a primary is replaced, or its slots move, while preheat works.
+
+use reqwest::Method;
+use serde_json::json;
+
+use crate::promises::Gate;
+use crate::support::api::{Api, expect};
+use crate::support::database::{Database, Kind};
+use crate::support::process::{folder, signal};
+use crate::support::project::{Project, Running};
+use crate::support::redis::{Redis, Setup};
+use crate::support::sentinel::Watched;
+use crate::support::wait_for;
+use crate::{item, items};
+
+const ROWS: usize = 8000;
+
+fn project_on(database: &Database, cache: &str, jobs: &str) -> Project {
+    let project = Project::empty();
+    project.connect(&format!("url = '{}'", database.url()), cache);
+    project.jobs(jobs);
+    project
+}
+
+/// Starts a load, does something `midway` when part of it is written, and expects it to end well.
+fn load_through(
+    database: &Database,
+    cache: &str,
+    has_begun: impl Fn() -> bool,
+    midway: impl FnOnce(),
+) -> Project {
+    let gate = Gate::close(database);
+    let job = items()
+        .replace("from items", "from items where case when id < 5000 then true else pass() end");
+    let project = project_on(database, &format!("url = '{cache}'"), &job);
+    let warm = project.start(&["warm"]);
+    wait_for("the first keys", has_begun);
+    midway();
+    gate.open();
+    warm.wait().expect(0);
+    assert!(project.is_in_step());
+    project
+}
+
+fn load_through_sentinel(midway: impl FnOnce(&mut Watched)) -> Watched {
+    let (database, mut watched) =
+        (Database::with_items(Kind::Postgres, ROWS), Watched::start(Setup::node()));
+    let client = redis::Client::open(watched.redis.url()).unwrap();
+    let has_begun = || redis::cmd("EXISTS").arg("item:1").query(&mut client.clone()).unwrap();
+    load_through(&database, &watched.url(), has_begun, || midway(&mut watched));
+    assert_eq!(watched.redis.job_keys(), ROWS as u64);
+    watched
+}
+
+#[test]
+fn a_load_goes_on_when_its_primary_is_demoted_with_sockets_open() {
+    load_through_sentinel(|watched| {
+        watched.strand_replica();
+        watched.fail_over();
+        watched.replica.call::<()>(&[
+            "REPLICAOF",
+            "127.0.0.1",
+            &watched.redis.nodes[0].port.to_string(),
+        ]);
+    });
+}
+
+#[test]
+fn a_load_leaves_a_replaced_primary_that_still_takes_writes() {
+    load_through_sentinel(Watched::fail_over);
+}
+
+#[test]
+fn a_load_leaves_a_frozen_primary() {
+    load_through_sentinel(|watched| {
+        signal(watched.redis.nodes[0].server.pid, "STOP");
+        watched.await_promotion();
+    });
+}
+
+#[test]
+fn sentinels_have_their_own_login_and_tls() {
+    let (database, watched) = (
+        Database::with_items(Kind::Sqlite, 3),
+        Watched::start(Setup { tls: true, ..Setup::node() }),
+    );
+    let cache = format!(
+        "url = '{}'\nca_file = '{}'\nsentinel_username = 'scout'\nsentinel_password = 'watchword'",
+        watched.url(),
+        watched.redis.ca_file().display()
+    );
+    let run = |cache: &str| project_on(&database, cache, &items()).run(&["warm"]);
+    run(&cache.replace("watchword", "s3cret")).expect(1).says("Sentinel").hides("s3cret");
+    run(&cache.replace("/shop", "/other")).expect(1).says("`other`");
+    run(&cache).expect(0);
+    assert_eq!(watched.redis.get("item:3"), item(3));
+}
+
+#[test]
+fn what_the_promoted_replica_missed_is_mended() {
+    let (database, mut watched) =
+        (Database::with_items(Kind::Postgres, 100), Watched::start(Setup::node()));
+    let jobs = format!(
+        "{}[jobs.ids]\ntype = 'bloom'\nquery = 'select id from items'\nkey = 'ids'",
+        items()
+    );
+    let project = project_on(&database, &format!("url = '{}'", watched.url()), &jobs);
+    watched.redis.run(&["SET", "session:1", "stale"]);
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    for job in ["items", "ids"] {
+        daemon.report(job, |report| report["status"] == "ok");
+    }
+
+    watched.strand_replica();
+    database.sql(
+        "update items set name = 'changed' where id = 1; insert into items values (777, 'new')",
+    );
+    project.run(&["trigger", "*", "--wait"]).expect(0);
+    api.purge(json!({"keys": ["session:1"]}));
+    assert_eq!(
+        (watched.replica.call(&["GET", "item:1"]), watched.replica.call(&["EXISTS", "session:1"])),
+        (item(1), 1)
+    );
+
+    watched.fail_over();
+    wait_for("the purge to be made again", || watched.redis.get("session:1").is_none());
+    for job in ["items", "ids"] {
+        daemon.report(job, |report| report["trigger"] == "cache_lost" && report["status"] == "ok");
+    }
+    assert!(watched.redis.get("item:1").unwrap().contains("changed"));
+    let check =
+        api.request(Method::POST, "/v1/jobs/ids/bloom/check").json(&json!({"items": [777, 778]}));
+    assert_eq!(expect(200, check.send().unwrap())["present"], json!([true, false]));
+    assert!(project.is_in_step());
+}
+
+#[test]
+fn a_load_goes_on_through_a_cluster_failover() {
+    let (database, mut redis) =
+        (Database::with_items(Kind::Postgres, ROWS), Setup::cluster().start());
+    let replica = redis.spare(folder());
+    let id: String = redis.nodes[1].call(&["CLUSTER", "MYID"]);
+    redis
+        .nodes
+        .iter()
+        .for_each(|node| replica.call(&["CLUSTER", "MEET", "127.0.0.1", &node.port.to_string()]));
+    wait_for("the replica to join", || {
+        replica.try_call::<()>(&["CLUSTER", "REPLICATE", &id]).is_ok()
+    });
+    wait_for("the replica to catch up", || replica.info("master_link_status") == "up");
+    load_through(
+        &database,
+        &redis.url(),
+        || redis.get("item:1").is_some(),
+        || {
+            signal(redis.nodes[1].server.pid, "KILL");
+            replica.call::<()>(&["CLUSTER", "FAILOVER", "TAKEOVER"]);
+        },
+    );
+    redis.nodes[1] = replica;
+    assert_eq!(redis.keys().len(), ROWS);
+}
+
+/// Moves a slot as `redis-cli --cluster reshard` does, and does something when one key has moved.
+fn move_slot_of(redis: &Redis, key: &str, midway: impl FnOnce()) {
+    let slot = redis.nodes[0].call::<u16>(&["CLUSTER", "KEYSLOT", key]).to_string();
+    let owner =
+        redis.nodes.iter().position(|node| node.try_call::<u8>(&["EXISTS", key]).is_ok()).unwrap();
+    let [from, to] = [owner, (owner + 1) % 3].map(|at| &redis.nodes[at]);
+    let [from_id, to_id] = [from, to].map(|node| node.call::<String>(&["CLUSTER", "MYID"]));
+    to.call::<()>(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &from_id]);
+    from.call::<()>(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &to_id]);
+    let migrate = |key: &str| {
+        from.call::<()>(&[
+            "MIGRATE",
+            "127.0.0.1",
+            &to.port.to_string(),
+            key,
+            "0",
+            "5000",
+            "REPLACE",
+        ])
+    };
+    migrate(key);
+    midway();
+    while let Some(key) = from.call::<Vec<String>>(&["CLUSTER", "GETKEYSINSLOT", &slot, "1"]).pop()
+    {
+        migrate(&key);
+    }
+    [to, from].iter().for_each(|node| node.call(&["CLUSTER", "SETSLOT", &slot, "NODE", &to_id]));
+}
+
+fn triggers(daemon: Running) -> Vec<serde_json::Value> {
+    daemon.stop().reports().iter().map(|report| report["trigger"].clone()).collect()
+}
+
+#[test]
+fn runs_and_purges_reach_keys_whose_slot_is_moving() {
+    let (database, redis) = (Database::with_items(Kind::Postgres, ROWS), Setup::cluster().start());
+    let project = load_through(
+        &database,
+        &redis.url(),
+        || redis.get("item:1").is_some(),
+        || {
+            ["item:1", "item:7000", "item:7001"]
+                .iter()
+                .for_each(|key| move_slot_of(&redis, key, || {}));
+        },
+    );
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    redis.run(&["MSET", "other:{a}1", "x", "other:{a}2", "x", "other:{a}3", "x"]);
+    move_slot_of(&redis, "other:{a}1", || {
+        assert_eq!(api.purge(json!({"keys": ["other:{a}1", "other:{a}2"]}))["removed"], 2);
+    });
+    redis.run(&["MSET", "other:{a}1", "x", "other:{a}2", "x"]);
+    move_slot_of(&redis, "other:{a}1", || {
+        assert_eq!(api.purge(json!({"prefix": "other:"}))["removed"], 3)
+    });
+    database.sql("update items set name = 'changed'");
+    move_slot_of(&redis, "item:2", || drop(project.run(&["trigger", "items", "--wait"]).expect(0)));
+    assert!(project.is_in_step());
+    assert_eq!(redis.keys().len(), ROWS);
+    assert!(!triggers(daemon).contains(&json!("cache_lost")));
+}
