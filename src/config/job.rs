@@ -99,6 +99,12 @@ impl<'a> Reader<'a> {
         }
         warn_of_slips(section, key.as_ref(), value.as_ref());
         filter.zip(key.as_ref()).inspect(|(_, key)| filter::check_key(section, key));
+        if filter.is_some_and(|filter| filter.grace >= timeout) {
+            let error = Error::permanent(
+                "is not longer than `grace`, which a rebuild may have to wait out",
+            );
+            section.error("timeout", error.help("raise it, or lower `grace`"));
+        }
         for (index, (cache, address)) in places.iter().enumerate() {
             if let Some((twin, _)) = places[..index].iter().find(|(_, other)| other == address) {
                 let error =

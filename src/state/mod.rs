@@ -115,20 +115,10 @@ impl State {
             id = read().fetch_one(&mut first).await?;
         }
 
-        let is_remote = matches!(config, StateConfig::Postgres(_));
         let pool = AnyPoolOptions::new()
             .max_connections(CONNECTIONS)
             .acquire_timeout(TIMEOUT)
-            .test_before_acquire(is_remote)
-            // The pool itself would wait for good on a connection whose statement was given up.
-            .after_release(move |connection, _| {
-                Box::pin(async move {
-                    if is_remote {
-                        patient::patiently(connection.ping()).await?;
-                    }
-                    Ok(true)
-                })
-            })
+            .test_before_acquire(matches!(config, StateConfig::Postgres(_)))
             .after_connect(|connection, _| {
                 Box::pin(async { raw_sql(dialect.setup).execute(connection).await.map(drop) })
             })
@@ -138,7 +128,7 @@ impl State {
         let turns = matches!(config, StateConfig::Sqlite(_)).then(Arc::default);
         let (written, stirring, roster) = Default::default();
         Ok(Self {
-            pool: patient::Pool(pool),
+            pool: patient::Pool::new(pool),
             dialect,
             turns,
             written,
@@ -195,7 +185,7 @@ impl State {
     }
 
     pub async fn close(&self) {
-        self.pool.0.close().await;
+        _ = tokio::time::timeout(TIMEOUT, self.pool.current().close()).await;
     }
 
     /// A statement, with the database's own words for `{now}` and `{locked}`.

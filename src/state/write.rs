@@ -10,7 +10,7 @@ use tokio::sync::{MutexGuard, watch};
 use tokio::time::Instant;
 
 use super::State;
-use super::patient::patiently;
+use super::patient::Pool;
 use crate::model::Result;
 
 /// How often followers look for what other processes have written.
@@ -20,13 +20,14 @@ const RARELY: Duration = Duration::from_secs(10);
 /// A transaction that writes.
 #[derive(Debug)]
 pub(super) struct Write<'a> {
+    pub pool: &'a Pool,
     transaction: Transaction<'static, Any>,
     _turn: Option<MutexGuard<'a, ()>>,
 }
 
 impl Write<'_> {
     pub async fn commit(self) -> Result<()> {
-        Ok(patiently(self.transaction.commit()).await?)
+        Ok(self.pool.patiently(self.transaction.commit()).await?)
     }
 
     pub fn connection(&mut self) -> &mut AnyConnection {
@@ -93,7 +94,8 @@ impl State {
     /// Its first statement must write, or SQLite may refuse it without waiting.
     pub(super) async fn write(&self) -> Result<Write<'_>> {
         let turn = self.turn().await;
-        Ok(Write { transaction: patiently(self.pool.0.begin()).await?, _turn: turn })
+        let transaction = self.pool.patiently(self.pool.current().begin()).await?;
+        Ok(Write { pool: &self.pool, transaction, _turn: turn })
     }
 
     /// Commits, and wakes the followers in this process.

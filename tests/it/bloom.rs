@@ -294,6 +294,7 @@ fn mistakes_in_a_bloom_job_are_named() {
     refused(bloom("").replace("key = 'ids'", "key = 'ids:{id}'")).says("a filter is one key");
     refused(bloom("format = 'redisbloom'")).says("only format = \"bitmap\" works there");
     refused(bloom("tags = ['a']")).says("`tags` is not for filters");
+    refused(bloom("grace = '1m'\ntimeout = '30s'")).says("is not longer than `grace`");
     refused(crate::items() + "grace = '1s'").says("`grace` is only for filters");
 }
 

@@ -298,6 +298,13 @@ fn a_missing_permission_is_named(redis: &Redis) {
     project.run(&["warm"]).expect(1).says("hrandfield").says("grant the user");
     as_documented_user(redis, &database, &project, &[]);
     project.run(&["check", "--connect"]).expect(1).says("job `items`").says("NOPERM");
+    as_documented_user(redis, &database, &project, &["allkeys"]);
+    let last = redis.nodes.last().unwrap();
+    last.call::<()>(&["ACL", "SETUSER", "preheat", "-hset"]);
+    project
+        .run(&["check", "--connect"])
+        .expect(1)
+        .says(&format!("{} answered NOPERM for +hset", last.port));
     as_documented_user(redis, &database, &project, &["resetpass", ">other"]);
     project.run(&["warm"]).expect(1).says("authentication failed").hides("PASSWORD");
     assert_eq!(redis.keys().len(), 3);

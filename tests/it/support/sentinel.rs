@@ -20,7 +20,7 @@ impl Watched {
         let settings = format!(
             "sentinel monitor shop 127.0.0.1 {} 1\nsentinel down-after-milliseconds shop 1500
              sentinel failover-timeout shop 3000
-             user scout on >watchword +ping +sentinel|get-master-addr-by-name +sentinel|master\n",
+             user scout on >watchword +sentinel|get-master-addr-by-name +sentinel|master\n",
             redis.nodes[0].port
         );
         std::fs::write(home.join(Node::SENTINEL_FILE), settings).unwrap();
