@@ -48,6 +48,9 @@ impl Engine {
         cancel: &CancellationToken,
         is_wanted: &CancellationToken,
     ) -> Result<bool> {
+        if !state.arrange(&self.catalog, job).await? {
+            return Ok(false);
+        }
         let Some((lease, record)) = state.lease(&job.name, claim, None).await? else {
             return Ok(false);
         };

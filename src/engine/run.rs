@@ -41,6 +41,9 @@ impl Engine {
     pub async fn run(&self, state: &State, job: &Job, request: &Request) -> Result<Option<Report>> {
         let began = Instant::now();
         let mut report = Report::running(job, request.trigger, Utc::now());
+        if !state.arrange(&self.catalog, job).await? {
+            return Ok(None);
+        }
         let Some((lease, record)) = state.lease(&job.name, request.claim, Some(&report)).await?
         else {
             return Ok(None);

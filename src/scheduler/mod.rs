@@ -31,7 +31,7 @@ pub use outlook::{Leads, Outlook};
 pub use peaks::{NextPeak, Outage, Risk};
 
 use crate::engine::{Engine, Tail};
-use crate::model::{Error, Pause, Report, Result, Status, Time, Trigger};
+use crate::model::{Error, Job, Pause, Report, Result, Status, Time, Trigger};
 use crate::state::{Loads, State};
 use alarm::Alarm;
 use dispatch::Outcome;
@@ -185,8 +185,20 @@ impl Scheduler {
 
     /// Goes by the catalog of `engine` from now on. Sessions under way keep the one that they have.
     async fn adopt(&mut self, engine: Arc<Engine>, cause: Trigger) -> Result<()> {
-        let (mut records, now) =
-            (HashMap::<_, _>::from_iter(self.state.records().await?), Utc::now());
+        let mut records = HashMap::<_, _>::from_iter(self.state.records().await?);
+        let may_have_moved = |job: &&Arc<Job>| {
+            job.copies > 1
+                || records.get(&job.name).is_some_and(|record| !record.history.is_about(job))
+        };
+        let moved = Vec::from_iter(engine.catalog().jobs.iter().filter(may_have_moved));
+        for job in &moved {
+            // If it has to wait, the job's next session sees to it.
+            self.state.arrange(engine.catalog(), job).await?;
+        }
+        if !moved.is_empty() {
+            records = HashMap::from_iter(self.state.records().await?);
+        }
+        let now = Utc::now();
         let pauses = self.state.source_pauses().await?;
         engine.set_pauses(&pauses);
         for slot in self.slots.values_mut() {

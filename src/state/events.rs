@@ -104,7 +104,8 @@ pub(super) async fn append(
     }
     super::insert(write, "preheat_events (version, previous, event)", &rows).await?;
     for (job, version) in jobs {
-        query("update preheat_jobs set version = $2 where name = $1")
+        // Its copies for further caches too.
+        query("update preheat_jobs set version = $2 where name = $1 or substr(name, 1, length($1) + 1) = $1 || '@'")
             .bind(job)
             .bind(version)
             .execute(&mut *write)

@@ -3,6 +3,7 @@
 //! One set of statements serves SQLite and PostgreSQL. They differ only in how they tell the time.
 
 mod changes;
+mod copies;
 mod daemons;
 mod events;
 mod lease;

@@ -33,7 +33,7 @@ impl State {
     }
 }
 
-fn to_millis(pause: Option<Pause>) -> i64 {
+pub(super) fn to_millis(pause: Option<Pause>) -> i64 {
     pause.map_or(0, |pause| pause.end().map_or(i64::MAX, |end| end.timestamp_millis()))
 }
 

@@ -89,12 +89,11 @@ impl State {
         let mut write = self.write().await?;
         let forget = self.sql("delete from preheat_jobs where name = $1 and lease_until < {now}");
         if query(forget).bind(job).execute(&mut write).await?.rows_affected() == 1 {
-            for rest in [
-                "delete from preheat_ledger where job = $1",
-                "delete from preheat_runs where job = $1",
-                "delete from preheat_samples where job = $1",
-            ] {
-                query(rest).bind(job).execute(&mut write).await?;
+            for (table, column) in super::copies::TABLES {
+                query(sqlx::AssertSqlSafe(format!("delete from {table} where {column} = $1")))
+                    .bind(job)
+                    .execute(&mut write)
+                    .await?;
             }
         }
         write.commit().await

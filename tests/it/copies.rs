@@ -31,6 +31,7 @@ fn one_query_feeds_every_cache() {
     let warm = || {
         let mut reports = project.run(&["warm", "--json"]).expect(0).reports_of("items");
         reports.sort_by_key(|report| report["cache"].to_string());
+        assert!(reports.iter().all(|report| report["version"].is_i64()));
         Vec::from_iter(reports.iter().map(counts))
     };
     assert_eq!((warm(), queries()), (vec![[5000, 0, 0, 0]; 2], 1));
@@ -65,6 +66,11 @@ fn a_frozen_cache_holds_up_no_other_and_catches_up() {
         json!(["other"])
     );
     api.post("/v1/jobs/items/run", 202);
+    let dry = api.purge(json!({"prefix": "item:9", "dry_run": true}));
+    assert_eq!(
+        (&dry["removed"], &dry["note"]),
+        (&json!(11), &json!("cache `other` does not answer, and is not counted"))
+    );
     let has_changes = |redis: &Redis| {
         ["item:1", "item:2", "note:1"]
             .iter()
@@ -81,4 +87,56 @@ fn a_frozen_cache_holds_up_no_other_and_catches_up() {
     signal(other.nodes[0].server.pid, "CONT");
     wait_for("the other to catch up", || has_changes(&other) && other.get("session:1").is_none());
     assert!(project.is_in_step());
+}
+
+#[test]
+fn ledgers_and_a_pause_stay_with_their_caches_when_the_list_is_edited() {
+    let (database, main, other) =
+        (Database::with_items(Kind::Sqlite, 20), Redis::start(), Redis::start());
+    let project = project_on(&database, &main, &other.url(), &items());
+    let list = |caches: &str| {
+        project.jobs(&format!(
+            "[caches.other]\nurl = '{}'\n{}caches = [{caches}]",
+            other.url(),
+            items()
+        ))
+    };
+    project.warm();
+    for (id, caches, keys) in [
+        (1, "'other', 'main'", [19, 19]),
+        (2, "'main'", [18, 19]),
+        (3, "'other'", [18, 17]),
+        (4, "'main', 'other'", [16, 16]),
+    ] {
+        list(caches);
+        database.sql(&format!("delete from items where id = {id}"));
+        project.warm();
+        assert_eq!([main.job_keys(), other.job_keys()], keys, "with {caches}");
+    }
+
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    let names = || {
+        Vec::from_iter(
+            api.get("/v1/jobs").as_array().unwrap().iter().map(|job| job["name"].clone()),
+        )
+    };
+    project.run(&["trigger", "items", "--wait"]).expect(0);
+    list("'other'");
+    daemon.reload();
+    assert_eq!(names(), ["items", "items@main"]);
+    project.run(&["purge", "--job", "items@main"]).expect(0);
+    assert_eq!([main.job_keys(), other.job_keys()], [0, 16]);
+
+    project.run(&["pause", "items"]).expect(0);
+    for caches in ["'other', 'main'", "'main', 'other'"] {
+        list(caches);
+        daemon.reload();
+        wait_for("both to be paused, with no orphan", || {
+            let job = api.get("/v1/jobs/items");
+            [0, 1].iter().all(|at| job["caches"][at]["state"] == "paused") && names() == ["items"]
+        });
+    }
+    assert_eq!(main.job_keys(), 0);
+    project.run(&["resume", "items"]).expect(0);
+    wait_for("the added cache to fill", || main.job_keys() == 16);
 }

@@ -1,12 +1,14 @@
 //! Sentinel and Cluster: a primary is replaced, or its slots move, while preheat works.
 
+use std::process::Command;
+
 use reqwest::Method;
 use serde_json::json;
 
 use crate::promises::Gate;
 use crate::support::api::{Api, expect};
 use crate::support::database::{Database, Kind};
-use crate::support::process::{folder, signal};
+use crate::support::process::{folder, output, program, signal};
 use crate::support::project::{Project, Running};
 use crate::support::redis::{Redis, Setup};
 use crate::support::sentinel::Watched;
@@ -221,4 +223,30 @@ fn runs_and_purges_reach_keys_whose_slot_is_moving() {
     assert!(project.is_in_step());
     assert_eq!(redis.keys().len(), ROWS);
     assert!(!triggers(daemon).contains(&json!("cache_lost")));
+}
+
+#[test]
+fn a_load_goes_on_through_a_resharding_by_redis_cli() {
+    let (database, redis) =
+        (Database::with_items(Kind::Postgres, 30_000), Setup::cluster().start());
+    let project = Project::empty();
+    project.connect(
+        &format!("url = '{}'\nmax_rows_per_second = 10000", database.url()),
+        &format!("url = '{}'", redis.url()),
+    );
+    project.jobs(&items());
+    let warm = project.start(&["warm"]);
+    wait_for("the first keys", || redis.get("item:1").is_some());
+    let [from, to] = [0, 1].map(|at| redis.nodes[at].call::<String>(&["CLUSTER", "MYID"]));
+    let mut reshard = Command::new(program(&["redis-cli", "valkey-cli"]));
+    reshard.args([
+        "--cluster",
+        "reshard",
+        &format!("127.0.0.1:{}", redis.nodes[0].port),
+        "--cluster-yes",
+    ]);
+    output(reshard.args(["--cluster-from", &from, "--cluster-to", &to, "--cluster-slots", "4000"]));
+    warm.wait().expect(0);
+    assert!(project.is_in_step());
+    assert_eq!(redis.keys().len(), 30_000);
 }

@@ -95,13 +95,23 @@ impl Redis {
     where
         F: Future<Output = Result<T, Fault>>,
     {
-        let (began, mut backoff) = (Instant::now(), backoff.iter().copied());
+        let (mut began, mut backoff, mut last) =
+            (Instant::now(), backoff.iter().copied(), None::<Arc<Topology>>);
         loop {
             let discovery = self.locator.discovery();
             let (fault, is_known) = match discovery.clone().await {
-                Ok(topology) => match attempt(topology).await {
+                Ok(topology) => match attempt(topology.clone()).await {
                     Ok(outcome) => return Ok(outcome),
-                    Err(fault) => (fault, true),
+                    Err(fault) => {
+                        let has_changed = last
+                            .replace(topology.clone())
+                            .is_some_and(|last| last.layout != topology.layout);
+                        if has_changed && matches!(fault, Fault::Moved(_)) {
+                            // A resharding that gets on is waited for, however many slots it has.
+                            began = Instant::now();
+                        }
+                        (fault, true)
+                    }
                 },
                 Err(fault) => (fault, false),
             };

@@ -27,6 +27,12 @@ impl Engine {
     }
 
     pub async fn filter_add(&self, job: &Job, items: &[&[u8]]) -> Result<()> {
+        if job.copies > 1 && self.is_slow(&job.cache) {
+            return Err(Error::passing(format!(
+                "cache `{}` does not answer, and lacks the items",
+                job.cache
+            )));
+        }
         self.caches[&job.cache].only_redis()?.filter_add(job.key.prefix(), items).await
     }
 

@@ -143,7 +143,7 @@ impl Purger {
         };
         let mut owners = self.engine.catalog.jobs.iter().filter(|job| purge.reach(job).is_some());
         let job = match (&purge.selector, owners.next()) {
-            (Selector::Job(name), _) => Some(name.clone()),
+            (Selector::Job(name), _) => name.split('@').next().map(str::to_owned),
             (_, Some(first)) if owners.all(|other| other.family == first.family) => {
                 Some(first.family.clone())
             }

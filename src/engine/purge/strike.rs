@@ -85,20 +85,28 @@ impl Purger {
     /// What the purge would delete. Nothing is logged.
     pub async fn dry_run(&self, order: Order) -> Result<Receipt> {
         let (purge, tally) = (self.resolve(order).await?, Tally::new(""));
-        for cache in self.engine.catalog.caches.keys() {
+        let (mut away, mut asked): (Vec<_>, Vec<_>) =
+            self.engine.caches.keys().partition(|cache| self.engine.is_slow(cache));
+        if asked.is_empty() {
+            std::mem::swap(&mut away, &mut asked);
+        }
+        for cache in &asked {
             self.strike(Stroke::Count, &purge, cache, &Replaced::default(), &tally).await?;
         }
         let (named, mut sample) = (tally.sample.lock().clone(), BTreeSet::new());
-        for cache in self.engine.caches.values() {
-            let there = cache.exist(&Vec::from_iter(named.iter().map(String::as_bytes))).await?;
+        for cache in asked {
+            let there = self.engine.caches[cache]
+                .exist(&Vec::from_iter(named.iter().map(String::as_bytes)))
+                .await?;
             sample.extend(
                 named.iter().zip(there).filter(|(_, there)| *there).map(|(key, _)| key.clone()),
             );
         }
-        Ok(Receipt {
-            sample: Some(sample.into_iter().collect()),
-            ..tally.receipt(&purge, &self.engine)
-        })
+        let receipt = tally.receipt(&purge, &self.engine);
+        let uncounted =
+            away.iter().map(|cache| format!("cache `{cache}` does not answer, and is not counted"));
+        let note = uncounted.chain(receipt.note).reduce(|all, next| format!("{all}; {next}"));
+        Ok(Receipt { sample: Some(sample.into_iter().collect()), note, ..receipt })
     }
 
     /// Deletes or counts the keys of `purge` in the cache of that `name`, but for the `replaced` ones.

@@ -1,0 +1,96 @@
+//! Keeping each cache's record with that cache when a job's `caches` are edited.
+//!
+//! The record for the first cache has the job's name, and the others are called `JOB@CACHE`. So
+//! when another cache comes first, records change names.
+
+use sqlx::{AssertSqlSafe, query};
+
+use super::record::{COLUMNS, record};
+use super::{State, Tenure};
+use crate::config::Catalog;
+use crate::model::{Job, Result};
+
+/// Each table that has rows of a job, with the column that names it.
+pub(super) const TABLES: [(&str, &str); 4] = [
+    ("preheat_jobs", "name"),
+    ("preheat_ledger", "job"),
+    ("preheat_runs", "job"),
+    ("preheat_samples", "job"),
+];
+
+impl State {
+    /// Makes the record of `job` the one about its cache, with the pause that its copies have.
+    /// Returns `false` if that has to wait for a lease to end.
+    pub async fn arrange(&self, catalog: &Catalog, job: &Job) -> Result<bool> {
+        let Some(first) = catalog.job(&job.family) else { return Ok(true) };
+        let main = self.record(&first.name).await?;
+        if let Some(place) = main.history.place.filter(|place| place.address != first.cache_address)
+        {
+            let is_kept = place.cache != first.cache && catalog.caches.contains_key(&place.cache);
+            if !self.change_first(first, main.epoch, is_kept.then_some(&place.cache)).await? {
+                return Ok(false);
+            }
+        }
+        if job.name != first.name && self.record(&job.name).await?.pause != main.pause {
+            let mut write = self.write().await?;
+            self.ensure_job(&mut write, &job.name).await?;
+            let share = self.sql(
+                "update preheat_jobs set changed_at = {now},
+                     paused_until = coalesce((select paused_until from preheat_jobs where name = $2), 0)
+                 where name = $1",
+            );
+            query(share).bind(&job.name).bind(&first.name).execute(&mut write).await?;
+            write.commit().await?;
+        }
+        Ok(true)
+    }
+
+    /// Gives the job's name to the record about the cache of `first`. The one that has had the name,
+    /// as of `epoch`, goes on as that for the cache `former`.
+    async fn change_first(&self, first: &Job, epoch: i64, former: Option<&String>) -> Result<bool> {
+        let name_in = |cache: &String| format!("{}@{cache}", first.name);
+        let (name, heir, retired) = (&first.name, &name_in(&first.cache), former.map(name_in));
+        let mut write = self.write().await?;
+        let lock = self.sql(&format!(
+            "update preheat_jobs set epoch = epoch where name in ($1, $2, $3) returning {COLUMNS}"
+        ));
+        let third = retired.as_ref().unwrap_or(name);
+        let rows = query(lock).bind(name).bind(heir).bind(third).fetch_all(&mut write).await?;
+        let records: Vec<_> = rows.iter().map(record).collect::<Result<_>>()?;
+        let find = |wanted: &String| {
+            records.iter().find(|(name, _)| name == wanted).map(|(_, record)| record)
+        };
+        let moves =
+            [retired.as_ref().map(|retired| (name, retired)), find(heir).map(|_| (heir, name))];
+        if moves == [None, None] {
+            return write.commit().await.map(|()| true);
+        }
+        let is_free = records.iter().all(|(_, record)| record.tenure != Tenure::Held);
+        let Some(main) = find(name).filter(|main| main.epoch == epoch && is_free) else {
+            return write.commit().await.map(|()| false);
+        };
+        for (from, to) in moves.into_iter().flatten() {
+            for (table, column) in TABLES {
+                query(AssertSqlSafe(format!("delete from {table} where {column} = $1")))
+                    .bind(to)
+                    .execute(&mut write)
+                    .await?;
+                let rename =
+                    AssertSqlSafe(format!("update {table} set {column} = $2 where {column} = $1"));
+                query(rename).bind(from).bind(to).execute(&mut write).await?;
+            }
+        }
+        self.ensure_job(&mut write, name).await?;
+        // No lease from before may fit a record under its new name.
+        let epoch = records.iter().map(|(_, record)| record.epoch + 1).max();
+        let settle = self.sql("update preheat_jobs set epoch = $3, paused_until = $4, changed_at = {now} where name in ($1, $2)");
+        query(settle)
+            .bind(name)
+            .bind(third)
+            .bind(epoch)
+            .bind(super::pauses::to_millis(main.pause))
+            .execute(&mut write)
+            .await?;
+        write.commit().await.map(|()| true)
+    }
+}
