@@ -53,7 +53,9 @@ impl Watched {
 
     pub fn await_promotion(&mut self) {
         wait_for("the promotion", || {
-            self.replica.call::<String>(&["INFO", "replication"]).contains("role:master")
+            // The Sentinel closes its clients' connections at that moment.
+            let info = self.replica.try_call::<String>(&["INFO", "replication"]);
+            info.is_ok_and(|info| info.contains("role:master"))
         });
         std::mem::swap(&mut self.redis.nodes[0], &mut self.replica);
     }
