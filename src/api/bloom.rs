@@ -6,7 +6,6 @@ use axum::extract::{Path, State};
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, ETAG, IF_NONE_MATCH};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{AppendHeaders, IntoResponse, Response};
-use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
@@ -34,13 +33,14 @@ pub(super) struct Presence {
 #[derive(Serialize, ToSchema)]
 pub(super) struct Added {
     added: usize,
+    /// The caches that do not answer, and get the items when they do.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pending: Vec<String>,
 }
 
 impl Api {
     fn bloom_job(&self, name: &str) -> Result<&Job, Problem> {
-        let copies = self.engine.catalog().jobs.iter().filter(|job| job.answers_to(name));
-        let job =
-            self.engine.readiest(copies.map(|job| &**job)).ok_or_else(|| no_such_job(name))?;
+        let job = self.engine.readiest(name).ok_or_else(|| no_such_job(name))?;
         let other = || Problem::new(StatusCode::NOT_FOUND, format!("`{name}` is no bloom job"));
         job.filter.map(|_| job).ok_or_else(other)
     }
@@ -61,19 +61,16 @@ async fn items(request: Body) -> Result<Vec<String>, Problem> {
 }
 
 /// Adds items to a filter. Call it before their rows are committed.
-#[utoipa::path(post, path = "/v1/jobs/{name}/bloom/add", operation_id = "bloom_add", params(("name" = String, Path)), request_body = Items, responses((status = OK, body = Added), (status = NOT_FOUND, body = Problem)))]
+#[utoipa::path(post, path = "/v1/jobs/{name}/bloom/add", operation_id = "bloom_add", params(("name" = String, Path)), request_body = Items, responses((status = OK, body = Added), (status = ACCEPTED, body = Added), (status = NOT_FOUND, body = Problem)))]
 pub(super) async fn add(
     State(api): Shared,
     Path(name): Path<String>,
     request: Body,
-) -> Result<Json<Added>, Problem> {
+) -> Result<(StatusCode, Json<Added>), Problem> {
     let (job, items) = (api.bloom_job(&name)?, items(request).await?);
-    let bytes = Vec::from_iter(items.iter().map(String::as_bytes));
-    let adds = Vec::from_iter(
-        api.engine.catalog().copies(&job.family).map(|copy| api.engine.filter_add(copy, &bytes)),
-    );
-    join_all(adds).await.into_iter().collect::<Result<(), _>>()?;
-    Ok(Json(Added { added: items.len() }))
+    let pending = api.engine.filter_add(&api.state, job, &items).await?;
+    let status = if pending.is_empty() { StatusCode::OK } else { StatusCode::ACCEPTED };
+    Ok((status, Json(Added { added: items.len(), pending })))
 }
 
 /// Asks a filter about items. A missing filter denies none.

@@ -45,7 +45,7 @@ pub(super) async fn run(
     let past = Past::read(engine.catalog(), state.as_ref()).await?;
 
     let mut forecasts = Vec::new();
-    for job in jobs.iter().filter(|job| job.name == job.family) {
+    for job in jobs.iter().filter(|job| job.is_first_copy()) {
         let runs: Box<dyn Iterator<Item = Due>> = match &after {
             Some(after) => {
                 let unclear = |error: Error| Error { message: format!("--after {error}"), ..error };

@@ -218,7 +218,7 @@ impl<'a> Reader<'a> {
 /// it comes `after` and is guarded by in its own cache, where they have one there.
 pub(super) fn with_copies(jobs: Vec<Job>, other_caches: &OtherCaches) -> Vec<Arc<Job>> {
     let name_in = |job: &String, cache: &str| match other_caches.get(job) {
-        Some(others) if others.iter().any(|(other, _)| other == cache) => format!("{job}@{cache}"),
+        Some(others) if others.iter().any(|(other, _)| other == cache) => Job::name_in(job, cache),
         _ => job.clone(),
     };
     let mut all = Vec::new();

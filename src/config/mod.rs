@@ -158,7 +158,7 @@ impl Catalog {
 
     /// Each job once, as its copy for its first cache.
     pub fn first_copies(&self) -> impl Iterator<Item = &Arc<Job>> {
-        self.jobs.iter().filter(|job| job.name == job.family)
+        self.jobs.iter().filter(|job| job.is_first_copy())
     }
 
     /// What tells the data of one of its caches from any other's.

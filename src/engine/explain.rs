@@ -65,8 +65,7 @@ impl Engine {
     pub async fn explain(&self, state: &State, key: &str) -> Result<Explanation> {
         let fitting = self.catalog.jobs.iter().filter(|job| job.key.could_make(key.as_bytes()));
         let job = fitting.max_by_key(|job| job.key.fixed_length());
-        let job =
-            job.and_then(|job| self.readiest(self.catalog.copies(&job.family).map(|copy| &**copy)));
+        let job = job.and_then(|job| self.readiest(&job.family));
         let mut ttl = None;
         for (_, cache) in
             self.caches.iter().filter(|(name, _)| job.is_none_or(|job| job.cache == **name))

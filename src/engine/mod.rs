@@ -119,9 +119,17 @@ impl Engine {
         watch.standing.is_down() || watch.is_slow
     }
 
-    /// Of some copies of a job, the first whose cache answers, or else the first.
-    pub fn readiest<'a>(&self, copies: impl Iterator<Item = &'a Job>) -> Option<&'a Job> {
-        copies.min_by_key(|job| self.is_slow(&job.cache))
+    /// Of the copies that `name` stands for, the first whose cache answers, or else the first.
+    pub fn readiest(&self, name: &str) -> Option<&Job> {
+        let copies = self.catalog.jobs.iter().filter(|job| job.answers_to(name));
+        copies.min_by_key(|job| self.is_slow(&job.cache)).map(|job| &**job)
+    }
+
+    /// Those of `caches` that are worth waiting for, and the others. If none answers, all are tried.
+    fn by_readiness(&self, caches: impl IntoIterator<Item = String>) -> [Vec<String>; 2] {
+        let (slow, ready): (Vec<_>, Vec<_>) =
+            caches.into_iter().partition(|cache| self.is_slow(cache));
+        if ready.is_empty() { [slow, ready] } else { [ready, slow] }
     }
 
     /// The copies of `job` that may run along with it.

@@ -113,7 +113,7 @@ impl Engine {
         let Some((_, mut jobs)) = self.followers().find(|(name, _)| *name == source) else {
             return Vec::new();
         };
-        jobs.retain(|job| job.name == job.family);
+        jobs.retain(|job| job.is_first_copy());
         let findings = self.sources[source].examine(&self.catalog.namespace, &jobs).await;
         let problem = |Finding { job, gravity, error }| {
             let (path, subject) = match job {

@@ -52,6 +52,20 @@ pub struct Job {
 }
 
 impl Job {
+    /// The name of the copy of `family` for a `cache` that is not its first.
+    pub fn name_in(family: &str, cache: &str) -> String {
+        format!("{family}@{cache}")
+    }
+
+    /// The job that the copy with this `name` is of.
+    pub fn family_of(name: &str) -> &str {
+        name.split_once('@').map_or(name, |(family, _)| family)
+    }
+
+    pub fn is_first_copy(&self) -> bool {
+        self.name == self.family
+    }
+
     pub fn answers_to(&self, name: &str) -> bool {
         self.name == name || self.family == name
     }

@@ -319,7 +319,7 @@ impl Scheduler {
         let (mut census, now) = (Census::default(), Utc::now());
         for slot in self.slots.values().filter(|slot| slot.position.is_some()) {
             let status = slot.record.history.last.map(|last| last.status);
-            census.jobs += usize::from(slot.job.name == slot.job.family);
+            census.jobs += usize::from(slot.job.is_first_copy());
             census.running += usize::from(slot.run().is_some());
             census.failing +=
                 usize::from(matches!(status, Some(Status::Failed | Status::Interrupted)));

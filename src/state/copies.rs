@@ -24,12 +24,18 @@ impl State {
     pub async fn arrange(&self, catalog: &Catalog, job: &Job) -> Result<bool> {
         let Some(first) = catalog.job(&job.family) else { return Ok(true) };
         let main = self.record(&first.name).await?;
-        if let Some(place) = main.history.place.filter(|place| place.address != first.cache_address)
-        {
-            let is_kept = place.cache != first.cache && catalog.caches.contains_key(&place.cache);
-            if !self.change_first(first, main.epoch, is_kept.then_some(&place.cache)).await? {
-                return Ok(false);
-            }
+        let is_misplaced = match &main.history.place {
+            Some(place) => place.address != first.cache_address,
+            // The cache that had come first may never have had a run.
+            None => self.record(&Job::name_in(&first.name, &first.cache)).await?.epoch > 0,
+        };
+        let former = main
+            .history
+            .place
+            .map(|place| place.cache)
+            .filter(|cache| *cache != first.cache && catalog.caches.contains_key(cache));
+        if is_misplaced && !self.change_first(first, main.epoch, former.as_ref()).await? {
+            return Ok(false);
         }
         if job.name != first.name && self.record(&job.name).await?.pause != main.pause {
             let mut write = self.write().await?;
@@ -48,7 +54,7 @@ impl State {
     /// Gives the job's name to the record about the cache of `first`. The one that has had the name,
     /// as of `epoch`, goes on as that for the cache `former`.
     async fn change_first(&self, first: &Job, epoch: i64, former: Option<&String>) -> Result<bool> {
-        let name_in = |cache: &String| format!("{}@{cache}", first.name);
+        let name_in = |cache: &String| Job::name_in(&first.name, cache);
         let (name, heir, retired) = (&first.name, &name_in(&first.cache), former.map(name_in));
         let mut write = self.write().await?;
         let lock = self.sql(&format!(

@@ -5,6 +5,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use crate::race::SetOnDrop;
 use crate::support::database::{Database, Kind};
 use crate::support::project::Project;
 use crate::support::redis::Redis;
@@ -93,7 +94,7 @@ fn churn(kind: Kind, by: By) {
         std::thread::sleep(Duration::from_millis(30));
     };
     let rises = std::thread::scope(|scope| {
-        let _over = Over(&is_over);
+        let _over = SetOnDrop(&is_over);
         let reader = scope.spawn(|| {
             let (mut highest, mut rises) = (vec![0; keys.len()], 0);
             while !is_over.load(Relaxed) {
@@ -126,7 +127,7 @@ fn churn(kind: Kind, by: By) {
         for blow in blows {
             let is_dealt = AtomicBool::new(false);
             std::thread::scope(|scope| {
-                let _dealt = Over(&is_dealt);
+                let _dealt = SetOnDrop(&is_dealt);
                 scope.spawn(|| {
                     while !is_dealt.load(Relaxed) {
                         write()
@@ -163,15 +164,6 @@ fn churn(kind: Kind, by: By) {
         project.run(&["trigger", "stock", "--wait", "--force"]).expect(0);
     }
     assert!(project.is_in_step());
-}
-
-/// Sets its flag even at a panic, so that the other threads end.
-pub struct Over<'a>(pub &'a AtomicBool);
-
-impl Drop for Over<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
 }
 
 #[test]

@@ -1,11 +1,12 @@
 //! One job in several caches.
 
+use reqwest::Method;
 use serde_json::json;
 
-use crate::support::api::Api;
+use crate::support::api::{Api, expect};
 use crate::support::database::{Database, Kind};
 use crate::support::memcached::Memcached;
-use crate::support::process::signal;
+use crate::support::process::{free_port, signal};
 use crate::support::project::{Project, counts};
 use crate::support::redis::Redis;
 use crate::support::wait_for;
@@ -139,4 +140,49 @@ fn ledgers_and_a_pause_stay_with_their_caches_when_the_list_is_edited() {
     assert_eq!(main.job_keys(), 0);
     project.run(&["resume", "items"]).expect(0);
     wait_for("the added cache to fill", || main.job_keys() == 16);
+}
+
+#[test]
+fn a_ledger_outlasts_a_cache_that_came_first_and_never_ran() {
+    let (database, main) = (Database::with_items(Kind::Sqlite, 20), Redis::start());
+    let project = Project::new(&database, &main, &items());
+    let list = |caches: &str| {
+        let other = format!("[caches.other]\nurl = 'redis://127.0.0.1:{}'", free_port());
+        project.jobs(&format!("{other}\n{}caches = [{caches}]", items()))
+    };
+    let daemon = project.daemon();
+    daemon.report("items", |report| report["status"] == "ok");
+    project.run(&["pause", "items"]).expect(0);
+    for caches in ["'other', 'main'", "'main'"] {
+        list(caches);
+        daemon.reload();
+    }
+    daemon.stop();
+    database.sql("delete from items where id = 1");
+    assert_eq!(counts(&project.warm()), [0, 0, 19, 1]);
+}
+
+#[test]
+fn items_reach_the_filter_in_a_cache_that_was_away() {
+    let (database, main, other) =
+        (Database::with_items(Kind::Sqlite, 20), Redis::start(), Redis::start());
+    let job =
+        "[jobs.ids]\ntype = 'bloom'\nquery = 'select id from items'\nkey = 'ids'\ngrace = '0s'";
+    let project = project_on(&database, &main, &other.url(), job);
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    for cache in ["main", "other"] {
+        daemon.report("ids", |report| report["cache"] == cache && report["status"] == "ok");
+    }
+    let script = project.run(&["bloom", "script", "check"]).stdout;
+    let has =
+        |redis: &Redis| redis.nodes[0].call::<[bool; 1]>(&["EVAL", &script, "1", "ids", "777"])[0];
+    assert!(!has(&other));
+
+    signal(other.nodes[0].server.pid, "STOP");
+    assert_eq!(api.purge_to(202, json!({"keys": ["nothing"]}))["pending"], json!(["other"]));
+    let add = api.request(Method::POST, "/v1/jobs/ids/bloom/add").json(&json!({"items": [777]}));
+    assert_eq!(expect(202, add.send().unwrap())["pending"], json!(["other"]));
+    assert!(has(&main));
+    signal(other.nodes[0].server.pid, "CONT");
+    wait_for("the item to be added", || has(&other));
 }

@@ -17,13 +17,6 @@ use crate::{item, items};
 
 const ROWS: usize = 8000;
 
-fn project_on(database: &Database, cache: &str, jobs: &str) -> Project {
-    let project = Project::empty();
-    project.connect(&format!("url = '{}'", database.url()), cache);
-    project.jobs(jobs);
-    project
-}
-
 /// Starts a load, does something `midway` when part of it is written, and expects it to end well.
 fn load_through(
     database: &Database,
@@ -34,7 +27,7 @@ fn load_through(
     let gate = Gate::close(database);
     let job = items()
         .replace("from items", "from items where case when id < 5000 then true else pass() end");
-    let project = project_on(database, &format!("url = '{cache}'"), &job);
+    let project = Project::on(database, &format!("url = '{cache}'"), &job);
     let warm = project.start(&["warm"]);
     wait_for("the first keys", has_begun);
     midway();
@@ -91,7 +84,7 @@ fn sentinels_have_their_own_login_and_tls() {
         watched.url(),
         watched.redis.ca_file().display()
     );
-    let run = |cache: &str| project_on(&database, cache, &items()).run(&["warm"]);
+    let run = |cache: &str| Project::on(&database, cache, &items()).run(&["warm"]);
     run(&cache.replace("watchword", "s3cret")).expect(1).says("Sentinel").hides("s3cret");
     run(&cache.replace("/shop", "/other")).expect(1).says("`other`");
     run(&cache).expect(0);
@@ -106,7 +99,7 @@ fn what_the_promoted_replica_missed_is_mended() {
         "{}[jobs.ids]\ntype = 'bloom'\nquery = 'select id from items'\nkey = 'ids'",
         items()
     );
-    let project = project_on(&database, &format!("url = '{}'", watched.url()), &jobs);
+    let project = Project::on(&database, &format!("url = '{}'", watched.url()), &jobs);
     watched.redis.run(&["SET", "session:1", "stale"]);
     let (daemon, api) = (project.daemon(), Api::of(&project));
     for job in ["items", "ids"] {
@@ -164,11 +157,12 @@ fn a_load_goes_on_through_a_cluster_failover() {
 }
 
 /// Moves a slot as `redis-cli --cluster reshard` does, and does something when one key has moved.
-fn move_slot_of(redis: &Redis, key: &str, midway: impl FnOnce()) {
+/// It goes `to` that node, or to the next.
+fn move_slot_of(redis: &Redis, key: &str, to: Option<usize>, midway: impl FnOnce()) {
     let slot = redis.nodes[0].call::<u16>(&["CLUSTER", "KEYSLOT", key]).to_string();
     let owner =
         redis.nodes.iter().position(|node| node.try_call::<u8>(&["EXISTS", key]).is_ok()).unwrap();
-    let [from, to] = [owner, (owner + 1) % 3].map(|at| &redis.nodes[at]);
+    let [from, to] = [owner, to.unwrap_or((owner + 1) % 3)].map(|at| &redis.nodes[at]);
     let [from_id, to_id] = [from, to].map(|node| node.call::<String>(&["CLUSTER", "MYID"]));
     to.call::<()>(&["CLUSTER", "SETSLOT", &slot, "IMPORTING", &from_id]);
     from.call::<()>(&["CLUSTER", "SETSLOT", &slot, "MIGRATING", &to_id]);
@@ -206,20 +200,22 @@ fn runs_and_purges_reach_keys_whose_slot_is_moving() {
         || {
             ["item:1", "item:7000", "item:7001"]
                 .iter()
-                .for_each(|key| move_slot_of(&redis, key, || {}));
+                .for_each(|key| move_slot_of(&redis, key, None, || {}));
         },
     );
     let (daemon, api) = (project.daemon(), Api::of(&project));
     redis.run(&["MSET", "other:{a}1", "x", "other:{a}2", "x", "other:{a}3", "x"]);
-    move_slot_of(&redis, "other:{a}1", || {
+    move_slot_of(&redis, "other:{a}1", None, || {
         assert_eq!(api.purge(json!({"keys": ["other:{a}1", "other:{a}2"]}))["removed"], 2);
     });
     redis.run(&["MSET", "other:{a}1", "x", "other:{a}2", "x"]);
-    move_slot_of(&redis, "other:{a}1", || {
+    move_slot_of(&redis, "other:{a}1", None, || {
         assert_eq!(api.purge(json!({"prefix": "other:"}))["removed"], 3)
     });
     database.sql("update items set name = 'changed'");
-    move_slot_of(&redis, "item:2", || drop(project.run(&["trigger", "items", "--wait"]).expect(0)));
+    move_slot_of(&redis, "item:2", None, || {
+        drop(project.run(&["trigger", "items", "--wait"]).expect(0))
+    });
     assert!(project.is_in_step());
     assert_eq!(redis.keys().len(), ROWS);
     assert!(!triggers(daemon).contains(&json!("cache_lost")));
@@ -249,4 +245,49 @@ fn a_load_goes_on_through_a_resharding_by_redis_cli() {
     warm.wait().expect(0);
     assert!(project.is_in_step());
     assert_eq!(redis.keys().len(), 30_000);
+}
+
+#[test]
+fn a_resharding_that_moves_preheats_own_keys_or_adds_a_primary_is_no_flush() {
+    let (database, mut redis) = (Database::with_items(Kind::Sqlite, 500), Setup::cluster().start());
+    let project = Project::new(&database, &redis, &items());
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    daemon.report("items", |report| report["status"] == "ok");
+    let version = api.purge(json!({"keys": ["session:1"]}))["version"].as_i64().unwrap();
+    redis.run(&["SET", "session:1", "fresh"]);
+    let own_keys = |redis: &Redis, name: &str| -> Vec<Vec<String>> {
+        let pattern = format!("preheat:{name}:*");
+        redis.nodes.iter().map(|node| node.call(&["KEYS", &pattern])).collect()
+    };
+    let await_own_keys = |redis: &Redis| {
+        wait_for("every primary to have a mark", || {
+            own_keys(redis, "applied").iter().zip(&redis.nodes).all(|(keys, node)| {
+                keys.iter().any(|key| node.call::<i64>(&["GET", key]) > version - 1_000_000)
+            })
+        })
+    };
+    await_own_keys(&redis);
+
+    move_slot_of(&redis, "preheat:state:{0}", None, || {});
+    await_own_keys(&redis);
+    let newcomer = redis.spare(folder());
+    for node in &redis.nodes {
+        newcomer.call::<()>(&["CLUSTER", "MEET", "127.0.0.1", &node.port.to_string()]);
+    }
+    redis.nodes.push(newcomer);
+    wait_for("all four to know each other", || {
+        redis.nodes.iter().all(|node| {
+            let nodes = node.call::<String>(&["CLUSTER", "NODES"]);
+            nodes.matches("master").count() == 4
+                && node.call::<String>(&["CLUSTER", "INFO"]).contains("cluster_state:ok")
+        })
+    });
+    move_slot_of(&redis, "item:7", Some(3), || {});
+    await_own_keys(&redis);
+    project.run(&["trigger", "items", "--wait"]).expect(0);
+    assert_eq!(redis.get("session:1").as_deref(), Some("fresh"));
+    daemon.so_far().hides("has lost").hides("purging again");
+
+    redis.nodes[3].call::<()>(&["FLUSHALL"]);
+    daemon.report("items", |report| report["trigger"] == "cache_lost" && report["created"] == 1);
 }

@@ -8,19 +8,14 @@ use crate::support::api::Api;
 use crate::support::database::{Database, Kind};
 use crate::support::memcached::Memcached;
 use crate::support::process::output;
+use crate::support::process::signal;
 use crate::support::project::{Project, counts};
 use crate::support::wait_for;
 use crate::{ITEMS, item, items};
 
 fn project_on(database: &Database, servers: &[Memcached], settings: &str, jobs: &str) -> Project {
     let list = Vec::from_iter(servers.iter().map(|server| &*server.address)).join(",");
-    let project = Project::empty();
-    project.connect(
-        &format!("url = '{}'", database.url()),
-        &format!("url = 'memcached://{list}'\n{settings}"),
-    );
-    project.jobs(jobs);
-    project
+    Project::on(database, &format!("url = 'memcached://{list}'\n{settings}"), jobs)
 }
 
 #[test]
@@ -119,4 +114,17 @@ fn what_memcached_cannot_do_is_refused_with_its_cause() {
     run("warm", &items().replace("{id}", "{id}{name}")).expect(1).says("250 bytes");
     database.sql("update items set name = hex(zeroblob(600000)) where id = 2");
     run("warm", &items()).expect(1).says("larger than Memcached's items").says("item:2");
+}
+
+#[test]
+fn a_frozen_server_leaves_a_purge_pending_and_catches_up() {
+    let (database, server) = (Database::with_items(Kind::Sqlite, 20), [Memcached::start()]);
+    let project = project_on(&database, &server, "", &items());
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    daemon.report("items", |report| report["status"] == "ok");
+    signal(server[0].server.pid, "STOP");
+    database.sql("update items set name = 'changed' where id = 3");
+    assert_eq!(api.purge_to(202, json!({"keys": ["item:3"]}))["pending"], json!(["main"]));
+    signal(server[0].server.pid, "CONT");
+    wait_for("the new value", || server[0].get("item:3").is_some_and(|it| it.contains("changed")));
 }

@@ -11,8 +11,8 @@ use redis::Commands;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::churn::Over;
 use crate::events::stream;
+use crate::race::SetOnDrop;
 use crate::support::api::Api;
 use crate::support::database::{Database, Kind};
 use crate::support::forward::Forward;
@@ -221,7 +221,7 @@ fn weather(faults: &[Fault], mut random: fastrand::Rng) {
 
     let (is_over, mut application) = (&AtomicBool::new(false), random.fork());
     std::thread::scope(|scope| {
-        let _over = Over(is_over);
+        let _over = SetOnDrop(is_over);
         let repeat = |mut step: Box<dyn FnMut() + Send + '_>| {
             while !is_over.load(SeqCst) {
                 step();

@@ -8,7 +8,7 @@ use crate::model::Error;
 pub(super) enum Fault {
     /// The connection, or what is known of the primaries, is no good: start both afresh.
     Link(Error),
-    /// A slot is not where it was thought to be. The connections are still good.
+    /// A slot is not where it was thought to be, or a failover is under way. The connections are still good.
     Moved(Error),
     /// The server cannot do it now.
     Busy(Error),

@@ -103,6 +103,7 @@ impl Redis {
             return false;
         }
         let nodes = self.retrying_after(&[], |topology| async move {
+            self.locator.confirm(&topology).await?;
             Ok(Vec::from_iter(topology.nodes().iter().map(|node| node.id)))
         });
         nodes.await.map_or_else(|error| error.retry == Retry::Passing, |nodes| nodes != fence.nodes)

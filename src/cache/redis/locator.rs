@@ -15,6 +15,7 @@ use redis::{Client, ConnectionAddr, IntoConnectionInfo, RedisResult, TlsCertific
 use secrecy::ExposeSecret;
 use tokio::time::{sleep, timeout};
 
+use super::carry::{Primaries, Resharding};
 use super::cluster::Slots;
 use super::fault::Fault;
 use super::node::{Node, Seat};
@@ -42,7 +43,9 @@ pub(super) struct Locator {
 struct Known {
     discovery: Option<Discovery>,
     /// The primaries whose connections are good, so that what was learned over them still holds.
-    kept: HashMap<HostPort, Arc<Node>>,
+    kept: Primaries,
+    /// How many there were when they were last found.
+    count: usize,
     /// A Cluster's nodes, with the one to ask first at the front.
     members: Vec<HostPort>,
     /// The servers that are asked for the layout, each until it fails.
@@ -87,7 +90,7 @@ impl Locator {
         self.known.lock().is_watched
     }
 
-    /// Fails if the layout is known not to be that of `topology` any more.
+    /// Fails if the layout is known not to be that of `topology` any more, or to be about to change.
     pub async fn confirm(&self, topology: &Topology) -> Result<(), Fault> {
         if topology.layout == Layout::Single {
             return Ok(());
@@ -96,6 +99,7 @@ impl Locator {
             Ok(layout) if layout != topology.layout => {
                 Err(Fault::moving("the primaries keep changing".into()))
             }
+            Err(undecided @ Fault::Moved(_)) => Err(undecided),
             _ => Ok(()),
         }
     }
@@ -105,13 +109,14 @@ impl Locator {
     }
 
     async fn discover(self: Arc<Self>) -> Result<Arc<Topology>, Fault> {
-        let layout = if self.sentinels.is_some() || self.can_move() {
-            self.layout().await
-        } else {
-            Err(Fault::garbled())
-        };
-        let layout = match layout {
-            Err(_) if self.sentinels.is_none() => {
+        if self.sentinels.is_some() {
+            let address = self.sentinels_choice().await?;
+            let nodes = HashMap::from([(address.clone(), self.elected(&address).await?)]);
+            return Ok(self.adopt(Layout::Elected(address), nodes));
+        }
+        let slots = match self.members_slots().await {
+            Some(slots) => slots,
+            None => {
                 let seed = node(&self.server, None, Seat::Single)?;
                 if hello(&seed, "mode").await?.is_none_or(|mode| mode != "cluster") {
                     return Ok(
@@ -119,28 +124,38 @@ impl Locator {
                     );
                 }
                 let host = self.server.address.expose().host_str().unwrap_or_default();
-                Layout::Cluster(Slots::ask(&seed, host.trim_matches(['[', ']'])).await?)
+                Slots::ask(&seed, host.trim_matches(['[', ']'])).await?
             }
-            layout => layout?,
         };
-        let nodes = match &layout {
-            Layout::Cluster(slots) => self.primaries(slots)?,
-            Layout::Elected(address) => {
-                HashMap::from([(address.clone(), self.elected(address).await?)])
-            }
-            Layout::Single => HashMap::new(),
+        let (before, count_before) = {
+            let known = self.known.lock();
+            (known.kept.clone(), known.count)
         };
+        let now = self.primaries(&slots)?;
+        Resharding {
+            namespace: &self.namespace,
+            before: &before,
+            count_before,
+            now: &now,
+            slots: &slots,
+        }
+        .carry_over()
+        .await?;
+        Ok(self.adopt(Layout::Cluster(slots), now))
+    }
+
+    fn adopt(self: &Arc<Self>, layout: Layout, nodes: Primaries) -> Arc<Topology> {
         let mut in_order = Vec::from_iter(nodes.clone());
         in_order.sort_by(|a, b| a.0.cmp(&b.0));
         let mut known = self.known.lock();
-        known.kept = nodes;
+        (known.count, known.kept) = (nodes.len(), nodes);
         if !std::mem::replace(&mut known.is_watched, true) {
-            tokio::spawn(watch(Arc::downgrade(&self)));
+            tokio::spawn(watch(Arc::downgrade(self)));
         }
-        Ok(Topology::new(layout, in_order.into_iter().map(|(_, node)| node).collect()).into())
+        Topology::new(layout, in_order.into_iter().map(|(_, node)| node).collect()).into()
     }
 
-    fn primaries(&self, slots: &Slots) -> Result<HashMap<HostPort, Arc<Node>>, Fault> {
+    fn primaries(&self, slots: &Slots) -> Result<Primaries, Fault> {
         let mut known = self.known.lock();
         let first = known.members.first().filter(|first| slots.members.contains(first)).cloned();
         let others = slots.members.iter().filter(|member| Some(*member) != first.as_ref());
@@ -170,27 +185,37 @@ impl Locator {
         }
     }
 
-    /// What the Sentinels say now, or the first of the Cluster's nodes that answers.
+    /// What the Sentinels or the Cluster say now.
     async fn layout(&self) -> Result<Layout, Fault> {
-        if let Some((Sentinels { server, addresses, .. }, electorate)) = &self.sentinels {
-            let scouts: Vec<_> = addresses
-                .iter()
-                .map(|address| self.scout(server, address))
-                .collect::<Result<_, _>>()?;
-            return electorate.primary(&scouts).await.map(Layout::Elected);
+        match self.sentinels {
+            Some(_) => self.sentinels_choice().await.map(Layout::Elected),
+            None => self.members_slots().await.map(Layout::Cluster).ok_or_else(Fault::garbled),
         }
-        let (members, mut outcome) = (self.known.lock().members.clone(), Err(Fault::garbled()));
+    }
+
+    async fn sentinels_choice(&self) -> Result<HostPort, Fault> {
+        let (Sentinels { server, addresses, .. }, electorate) =
+            self.sentinels.as_ref().ok_or_else(Fault::garbled)?;
+        let scouts: Vec<_> = addresses
+            .iter()
+            .map(|address| self.scout(server, address))
+            .collect::<Result<_, _>>()?;
+        electorate.primary(&scouts).await
+    }
+
+    /// From the first of the Cluster's known nodes that answers.
+    async fn members_slots(&self) -> Option<Slots> {
+        let members = self.known.lock().members.clone();
         for address in members {
-            let scout = self.scout(&self.server, &address)?;
-            outcome = briefly(&scout, Slots::ask(&scout, &address.0)).await.map(Layout::Cluster);
-            if outcome.is_ok() {
-                break;
+            let scout = self.scout(&self.server, &address).ok()?;
+            if let Ok(slots) = briefly(&scout, Slots::ask(&scout, &address.0)).await {
+                return Some(slots);
             }
             let mut known = self.known.lock();
             known.scouts.remove(&address);
             known.members.sort_by_key(|member| *member == address);
         }
-        outcome
+        None
     }
 
     fn scout(&self, server: &Server, address: &HostPort) -> Result<Arc<Node>, Fault> {

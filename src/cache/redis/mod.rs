@@ -4,6 +4,7 @@
 //! parallel. Each is safe to repeat, and is repeated a few times after a passing fault. The client
 //! library never reconnects or resends by itself.
 
+mod carry;
 mod cluster;
 mod commit;
 mod compare;

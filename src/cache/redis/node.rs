@@ -103,6 +103,14 @@ impl Node {
         }
     }
 
+    pub fn stamp_key(&self, namespace: &str) -> String {
+        self.local(&format!("{namespace}:state"))
+    }
+
+    pub fn mark_key(&self, namespace: &str) -> String {
+        self.local(&format!("{namespace}:applied"))
+    }
+
     /// `lua`, so that it fails if this primary's own keys have gone on to other names.
     pub fn guarded<'a>(&self, lua: &'a str) -> Cow<'a, str> {
         match &self.seat {

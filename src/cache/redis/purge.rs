@@ -164,7 +164,7 @@ impl Redis {
     pub async fn marks(&self) -> Result<Vec<Mark>> {
         self.everywhere(|node| async move {
             let version: Option<i64> =
-                node.ask_one(cmd("GET").arg(self.mark_key(&node)).take()).await?;
+                node.ask_one(cmd("GET").arg(node.mark_key(&self.namespace)).take()).await?;
             Ok(Mark { node: node.id, version: version.unwrap_or(0) })
         })
         .await
@@ -176,7 +176,12 @@ impl Redis {
         self.everywhere(|node| async move {
             if read.iter().any(|mark| mark.node == node.id && mark.version < version) {
                 node.ask_one::<()>(
-                    cmd("EVAL").arg(MARK).arg(1).arg(self.mark_key(&node)).arg(version).take(),
+                    cmd("EVAL")
+                        .arg(MARK)
+                        .arg(1)
+                        .arg(node.mark_key(&self.namespace))
+                        .arg(version)
+                        .take(),
                 )
                 .await?;
             }
@@ -184,10 +189,6 @@ impl Redis {
         })
         .await
         .map(drop)
-    }
-
-    fn mark_key(&self, node: &Node) -> String {
-        node.local(&format!("{}:applied", self.namespace))
     }
 }
 

@@ -21,6 +21,15 @@ pub(super) struct Electorate {
     epoch: AtomicU64,
 }
 
+/// What one Sentinel says. The greater is the later.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Opinion {
+    epoch: u64,
+    /// It is promoting a replica, which may have stopped following the primary that it still names.
+    is_promoting: bool,
+    primary: HostPort,
+}
+
 impl Electorate {
     pub fn new(name: &str) -> Self {
         Self { name: name.to_owned(), epoch: 0.into() }
@@ -40,12 +49,14 @@ impl Electorate {
             }
             let is_current = best
                 .as_ref()
-                .is_some_and(|(epoch, _)| *epoch >= self.epoch.load(Ordering::Relaxed));
+                .is_some_and(|best: &Opinion| best.epoch >= self.epoch.load(Ordering::Relaxed));
             if is_current && 2 * count > sentinels.len() {
                 break;
             }
         }
-        let Some((epoch, address)) = best else { return Err(fault.of_sentinels()) };
+        let Some(Opinion { epoch, is_promoting, primary }) = best else {
+            return Err(fault.of_sentinels());
+        };
         // Only all of them together can say that they have started afresh.
         if epoch < self.epoch.load(Ordering::Relaxed) && count < sentinels.len() {
             return Err(Fault::Link(Error::passing(
@@ -53,10 +64,13 @@ impl Electorate {
             )));
         }
         self.epoch.store(epoch, Ordering::Relaxed);
-        Ok(address)
+        if is_promoting {
+            return Err(Fault::Moved(Error::passing("the Sentinels are promoting a replica")));
+        }
+        Ok(primary)
     }
 
-    async fn ask(&self, sentinel: &Node) -> Result<(u64, HostPort), Fault> {
+    async fn ask(&self, sentinel: &Node) -> Result<Opinion, Fault> {
         // During a failover, only the second names the new primary. It comes last, so that it is
         // never older than the epoch.
         let mut questions = pipe();
@@ -72,7 +86,13 @@ impl Electorate {
             Fault::Final(error.help("end the cache's `url` with the name in `sentinel monitor`"))
         })?;
         let about: HashMap<String, String> = sentinel.parse(about)?;
-        Ok((about.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0), address))
+        Ok(Opinion {
+            epoch: about.get("config-epoch").and_then(|epoch| epoch.parse().ok()).unwrap_or(0),
+            is_promoting: about.get("failover-state").is_some_and(|state| {
+                ["select_slave", "send_slaveof_noone", "wait_promotion"].contains(&state.as_str())
+            }),
+            primary: address,
+        })
     }
 }
 

@@ -30,7 +30,13 @@ impl Redis {
         let claim = |node: Arc<Node>| async move {
             let ask = |stale: &str| {
                 let mut claim = cmd("EVAL");
-                claim.arg(CLAIM).arg(1).arg(self.stamp_key(&node)).arg(id).arg(stale).arg(new);
+                claim
+                    .arg(CLAIM)
+                    .arg(1)
+                    .arg(node.stamp_key(&self.namespace))
+                    .arg(id)
+                    .arg(stale)
+                    .arg(new);
                 node.ask_one::<(bool, String)>(claim)
             };
             let mut answer = ask("").await?;
@@ -51,7 +57,11 @@ impl Redis {
     pub async fn stamp(&self, id: &str, fence: &Fence, floor: i64, new: i64) -> Result<Stamped> {
         let stamps = self.everywhere(|node| async move {
             let mut stamp = cmd("EVAL");
-            stamp.arg(STAMP).arg(2).arg(self.stamp_key(&node)).arg(node.local(&fence.key));
+            stamp
+                .arg(STAMP)
+                .arg(2)
+                .arg(node.stamp_key(&self.namespace))
+                .arg(node.local(&fence.key));
             stamp.arg(id).arg(&fence.epoch).arg(floor).arg(new);
             match node.ask_one::<Option<i64>>(stamp).await? {
                 Some(stamp) => Ok(Some(stamp).filter(|_| fence.nodes.contains(&node.id))),
@@ -59,9 +69,5 @@ impl Redis {
             }
         });
         Ok(Stamped::of(stamps.await?, floor))
-    }
-
-    fn stamp_key(&self, node: &Node) -> String {
-        node.local(&format!("{}:state", self.namespace))
     }
 }

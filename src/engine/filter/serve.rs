@@ -2,12 +2,14 @@
 
 use std::ops::Deref;
 
+use chrono::Utc;
+use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::cache::{Cache, Occupant};
 use crate::engine::Engine;
-use crate::model::{Error, Format, Job, Loss, Result};
+use crate::model::{Errand, Error, Format, Job, Loss, Purge, Result};
 use crate::state::State;
 
 /// A filter's bytes, yet to be read.
@@ -26,14 +28,34 @@ impl Engine {
         self.caches[&job.cache].only_redis()?.filter_has(job.key.prefix(), items).await
     }
 
-    pub async fn filter_add(&self, job: &Job, items: &[&[u8]]) -> Result<()> {
-        if job.copies > 1 && self.is_slow(&job.cache) {
-            return Err(Error::passing(format!(
-                "cache `{}` does not answer, and lacks the items",
-                job.cache
-            )));
+    /// Adds `items` in each of the job's caches. Returns those that do not answer while another
+    /// does. They get the items from the log, once they are back.
+    pub async fn filter_add(
+        &self,
+        state: &State,
+        job: &Job,
+        items: &[String],
+    ) -> Result<Vec<String>> {
+        let copies = Vec::from_iter(self.catalog.copies(&job.family));
+        let [ready, _] = self.by_readiness(copies.iter().map(|copy| copy.cache.clone()));
+        let bytes = Vec::from_iter(items.iter().map(String::as_bytes));
+        let add = async |cache: &String| {
+            self.caches[cache].only_redis()?.filter_add(job.key.prefix(), &bytes).await
+        };
+        let outcomes = join_all(Vec::from_iter(ready.iter().map(add))).await;
+        if let Some(Err(error)) = outcomes.first().filter(|_| outcomes.iter().all(Result::is_err)) {
+            return Err(error.clone());
         }
-        self.caches[&job.cache].only_redis()?.filter_add(job.key.prefix(), items).await
+        let has_them = |cache: &String| {
+            ready.iter().zip(&outcomes).any(|(tried, outcome)| tried == cache && outcome.is_ok())
+        };
+        let mut pending = Vec::new();
+        for copy in copies.into_iter().filter(|copy| !has_them(&copy.cache)) {
+            let errand = Purge::errand(Errand::Change, &copy.name, items.to_vec(), Utc::now());
+            state.log_errand(&errand, Utc::now()).await?;
+            pending.push(copy.cache.clone());
+        }
+        Ok(pending)
     }
 
     /// `None` if the cache has no filter of the job now.

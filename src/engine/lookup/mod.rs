@@ -60,7 +60,7 @@ impl Lookups {
         if best.copies == 1 {
             return Some(best);
         }
-        self.engine.readiest(self.engine.catalog.copies(&best.family).map(|copy| &**copy))
+        self.engine.readiest(&best.family)
     }
 
     /// `job` is what [`Self::job`] says of `key`.

@@ -10,7 +10,7 @@ use super::replace::{Patience, Replaced};
 use super::strike::Tally;
 use super::{Purger, Receipt};
 use crate::cache::Stroke;
-use crate::model::{Error, Notice, Purge, Reach, Reason, Result, Scope, Selector};
+use crate::model::{Error, Job, Notice, Purge, Reach, Reason, Result, Scope, Selector};
 use crate::state::{Applied, Logged};
 
 /// Purges by key take turns, so a frozen cache must not keep one for long. It is then pending.
@@ -143,7 +143,7 @@ impl Purger {
         };
         let mut owners = self.engine.catalog.jobs.iter().filter(|job| purge.reach(job).is_some());
         let job = match (&purge.selector, owners.next()) {
-            (Selector::Job(name), _) => name.split('@').next().map(str::to_owned),
+            (Selector::Job(name), _) => Some(Job::family_of(name).to_owned()),
             (_, Some(first)) if owners.all(|other| other.family == first.family) => {
                 Some(first.family.clone())
             }

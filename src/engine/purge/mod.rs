@@ -132,11 +132,8 @@ impl Purger {
         let logged = self.state.log_purges(purges, Utc::now()).await?;
         let _in_hand = InHand::take(&self.in_hand, &logged);
         // One cache that is away must not hold up the others. Its keeper applies the purges later.
-        let (slow, ready): (Vec<_>, Vec<_>) =
-            caches.iter().cloned().partition(|cache| self.engine.is_slow(cache));
-        let mut receipts = self
-            .apply(&logged, if ready.is_empty() { &slow } else { &ready }, Patience::Usual)
-            .await?;
+        let [ready, _] = self.engine.by_readiness(caches);
+        let mut receipts = self.apply(&logged, &ready, Patience::Usual).await?;
         for receipt in receipts.iter_mut().filter(|receipt| receipt.error.is_none()) {
             receipt.error =
                 receipt.pending.first().map(|cache| format!("cache `{cache}` does not answer"));

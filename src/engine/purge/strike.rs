@@ -85,16 +85,12 @@ impl Purger {
     /// What the purge would delete. Nothing is logged.
     pub async fn dry_run(&self, order: Order) -> Result<Receipt> {
         let (purge, tally) = (self.resolve(order).await?, Tally::new(""));
-        let (mut away, mut asked): (Vec<_>, Vec<_>) =
-            self.engine.caches.keys().partition(|cache| self.engine.is_slow(cache));
-        if asked.is_empty() {
-            std::mem::swap(&mut away, &mut asked);
-        }
+        let [asked, away] = self.engine.by_readiness(self.all_caches());
         for cache in &asked {
             self.strike(Stroke::Count, &purge, cache, &Replaced::default(), &tally).await?;
         }
         let (named, mut sample) = (tally.sample.lock().clone(), BTreeSet::new());
-        for cache in asked {
+        for cache in &asked {
             let there = self.engine.caches[cache]
                 .exist(&Vec::from_iter(named.iter().map(String::as_bytes)))
                 .await?;

@@ -7,7 +7,7 @@ use std::process::Command;
 use super::process::{Server, folder, free_port, program, unprivileged};
 
 pub struct Memcached {
-    _server: Server,
+    pub server: Server,
     pub address: String,
 }
 
@@ -19,7 +19,7 @@ impl Memcached {
         let (server, address) =
             (Server::start(unprivileged(folder()), "KILL", &run), format!("127.0.0.1:{port}"));
         server.wait_until(|| TcpStream::connect(&address).is_ok());
-        Self { _server: server, address }
+        Self { server, address }
     }
 
     /// The lines of the answer to `command`, as they are needed.

@@ -24,9 +24,13 @@ impl Project {
 
     /// With the source `db`, the cache `main`, and `jobs`.
     pub fn new(database: &Database, redis: &Redis, jobs: &str) -> Self {
+        Self::on(database, &format!("url = '{}'", redis.url()), jobs)
+    }
+
+    /// As [`Self::new`], with these settings for the cache.
+    pub fn on(database: &Database, cache: &str, jobs: &str) -> Self {
         let project = Self::empty();
-        project
-            .connect(&format!("url = '{}'", database.url()), &format!("url = '{}'", redis.url()));
+        project.connect(&format!("url = '{}'", database.url()), cache);
         project.jobs(jobs);
         project
     }
