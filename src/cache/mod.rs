@@ -41,9 +41,11 @@ impl Cache {
     /// Connects only when first used.
     pub fn new(name: &str, config: &CacheConfig, namespace: &str) -> Self {
         match config {
-            CacheConfig::Redis(server) => Self::Redis(Redis::new(name, server, None, namespace)),
+            CacheConfig::Redis(server, others) => {
+                Self::Redis(Redis::new(name, server, others, None, namespace))
+            }
             CacheConfig::Sentinel(server, sentinels) => {
-                Self::Redis(Redis::new(name, server, Some(sentinels), namespace))
+                Self::Redis(Redis::new(name, server, &[], Some(sentinels), namespace))
             }
             CacheConfig::Memcached(pool) => Self::Memcached(Memcached::new(name, pool, namespace)),
         }

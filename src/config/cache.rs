@@ -11,8 +11,8 @@ pub type HostPort = (String, u16);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum CacheConfig {
-    /// One node, or any of a Cluster.
-    Redis(Server),
+    /// One node, or any of a Cluster with some others to ask.
+    Redis(Server, Vec<HostPort>),
     /// The server has all but the host and the port, which the Sentinels tell.
     Sentinel(Server, Box<Sentinels>),
     Memcached(MemcachedPool),
@@ -41,7 +41,7 @@ pub enum Hashing {
 }
 
 enum CacheUrl {
-    Redis(Address),
+    Redis(Address, Vec<HostPort>),
     Sentinel { addresses: Vec<HostPort>, primary: String, server: Address },
     Memcached(Vec<HostPort>),
 }
@@ -95,7 +95,7 @@ impl CacheConfig {
                     "is not for Memcached, which preheat speaks without a login or TLS",
                 );
             }
-            CacheUrl::Redis(address) | CacheUrl::Sentinel { server: address, .. } => {
+            CacheUrl::Redis(address, _) | CacheUrl::Sentinel { server: address, .. } => {
                 refuse(&["hashing"], "is only for Memcached");
                 if login.ca_file.is_some() && !has_tls(address) {
                     let error = Error::permanent("is set, but the URL does not ask for TLS");
@@ -104,7 +104,7 @@ impl CacheConfig {
             }
         }
         Some(match url {
-            CacheUrl::Redis(address) => Self::Redis(Server { address, login }),
+            CacheUrl::Redis(address, others) => Self::Redis(Server { address, login }, others),
             CacheUrl::Memcached(servers) => Self::Memcached(MemcachedPool {
                 servers,
                 hashing: hashing.unwrap_or(Hashing::KetamaWeighted),
@@ -131,7 +131,7 @@ impl CacheConfig {
     /// Tells the data of the cache of that `name` from any other's, and holds no secret.
     pub fn identity(&self, name: &str) -> String {
         match self {
-            Self::Redis(server) => server.address.identity(),
+            Self::Redis(server, _) => server.address.identity(),
             // Sentinels come and go, and many deployments have a `mymaster`.
             Self::Sentinel(server, sentinels) => {
                 format!("{name} {} {}", sentinels.primary, server.address.identity())
@@ -201,7 +201,8 @@ impl CacheUrl {
     fn parse(text: &str, folder: &Path) -> Result<Self> {
         let rest = text.split_once("://").map_or("", |(_, rest)| rest);
         match scheme(text).as_str() {
-            "redis" | "rediss" | "valkey" | "valkeys" | "redis+unix" | "unix" => redis_address(text, folder).map(Self::Redis),
+            "redis+unix" | "unix" => Ok(Self::Redis(redis_address(text, folder)?, Vec::new())),
+            "redis" | "rediss" | "valkey" | "valkeys" => Self::nodes(text, folder),
             "memcached" | "memcache" => match hosts(rest.trim_end_matches('/'), MemcachedPool::PORT) {
                 Some(servers) if servers.iter().all(|(host, _)| !host.contains(':')) => Ok(Self::Memcached(servers)),
                 _ => Err(Error::permanent("is not a list of different servers, by name or IPv4 address")
@@ -224,6 +225,20 @@ impl CacheUrl {
                 Ok(Self::Sentinel { addresses, primary: primary.to_owned(), server })
             }
         }
+    }
+
+    fn nodes(text: &str, folder: &Path) -> Result<Self> {
+        let after_login = text.rfind('@').unwrap_or(0);
+        let Some(comma) = text[after_login..].find(',') else {
+            return Ok(Self::Redis(redis_address(text, folder)?, Vec::new()));
+        };
+        let (first, rest) = text.split_at(after_login + comma);
+        let (list, path) = rest.split_at(rest.find(['/', '?']).unwrap_or(rest.len()));
+        let others = hosts(&list[1..], 6379).ok_or_else(|| {
+            Error::permanent("is not a list of different nodes")
+                .help("write redis://host:6379,other:6379")
+        })?;
+        Ok(Self::Redis(redis_address(&format!("{first}{path}"), folder)?, others))
     }
 }
 

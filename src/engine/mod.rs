@@ -119,10 +119,24 @@ impl Engine {
         watch.standing.is_down() || watch.is_slow
     }
 
-    /// Of the copies that `name` stands for, the first whose cache answers, or else the first.
+    /// Of the copies that `name` stands for, the first whose cache answers and is up to date, or
+    /// else the nearest to that.
     pub fn readiest(&self, name: &str) -> Option<&Job> {
+        let is_behind = |job: &Job| {
+            self.watches
+                .get(&job.cache)
+                .map(|watch| watch.lock())
+                .is_some_and(|watch| watch.lacks_purges || watch.lacks_writes)
+        };
         let copies = self.catalog.jobs.iter().filter(|job| job.answers_to(name));
-        copies.min_by_key(|job| self.is_slow(&job.cache)).map(|job| &**job)
+        copies.min_by_key(|job| (self.is_slow(&job.cache), is_behind(job))).map(|job| &**job)
+    }
+
+    /// Notes the caches where jobs have yet to make up for something, and that the others are whole.
+    pub fn set_lacking(&self, caches: &[&str]) {
+        self.watches
+            .iter()
+            .for_each(|(name, watch)| watch.lock().lacks_writes = caches.contains(&&**name));
     }
 
     /// Those of `caches` that are worth waiting for, and the others. If none answers, all are tried.

@@ -4,6 +4,8 @@
 //! - Nothing is removed until the whole source has been read and all of it confirmed.
 //! - A batch is rendered only when a lane is free, so a slow cache slows the read.
 
+use std::sync::OnceLock;
+
 use futures_util::TryStreamExt;
 use hashbrown::HashSet;
 use tokio::sync::watch;
@@ -21,7 +23,7 @@ use crate::cache::{Cache, Care, Pace, Survey};
 use crate::config::Catalog;
 use crate::model::{
     Counts, Error, Expiry, FilterReport, Found, History, Hold, Job, Lookup, Purged, Renderer,
-    Result, Sample, Time, Ttl, foreign_shape,
+    Result, Retry, Sample, Time, Ttl, foreign_shape,
 };
 use crate::source::{Narrowing, Reading, Source};
 use crate::state::{Book, State};
@@ -156,10 +158,20 @@ impl<'a> Refresh<'a> {
         survey: &Survey,
     ) -> Result<()> {
         let renderer = self.renderer(reading).await?;
+        // A key or a value that Memcached cannot hold leaves no other batch stale.
+        let (goes_on, refusal) =
+            (self.cache.redis().is_none() && self.history.is_settled(self.job), OnceLock::new());
+        let reconcile = async |batch| match self.reconcile(batch, &renderer, survey).await {
+            Err(error) if goes_on && error.retry == Retry::Permanent => {
+                refusal.set(error).or(Ok(()))
+            }
+            outcome => outcome,
+        };
         Batches::new(self, &renderer, reading, known)
             .into_stream()
-            .try_for_each_concurrent(LANES, |batch| self.reconcile(batch, &renderer, survey))
+            .try_for_each_concurrent(LANES, &reconcile)
             .await?;
+        refusal.into_inner().map_or(Ok(()), Err)?;
 
         let (confirmed, rendered) = (self.counts.borrow().keys(), known.keys.seen());
         if confirmed != rendered {

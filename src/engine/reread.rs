@@ -19,7 +19,7 @@ use super::refresh::{Effect, Known, Refresh};
 use super::session::Session;
 use super::writer::Writer;
 use crate::cache::{Stroke, Survey};
-use crate::model::{Entries, Errand, Job, Lookup, Purge, Reason, Result, Span};
+use crate::model::{Entries, Errand, Job, LastRun, Lookup, Purge, Reason, Result, Span, Trigger};
 use crate::state::{Claim, State};
 
 /// The least time between two rounds, so that a storm of purges costs the source few queries.
@@ -114,6 +114,15 @@ impl Session<'_> {
         let writer = self.writer(guard, Lane::Narrowed);
         let mut round = guard.begin_round();
         let (reread, had_work) = (round.reread, !round.keys.is_empty());
+        // The run that was to catch up with earlier changes has failed. These may have mended its cause.
+        let has_failed =
+            |last: LastRun| last.trigger == Trigger::Change && !last.status.is_complete();
+        if round.has_changes
+            && guard.is_for_rounds_alone()
+            && self.record.history.last.is_some_and(has_failed)
+        {
+            self.incomplete.store(true, Ordering::Relaxed);
+        }
         let reason = if round.has_changes { Reason::Change } else { Reason::Refresh };
         for attempt in (1..=ATTEMPTS).take_while(|_| had_work) {
             if let (Some(redis), false) = (writer.cache.redis(), round.unrecorded.is_empty()) {

@@ -49,6 +49,10 @@ pub struct Watch {
     pub error: Option<Error>,
     /// The look under way is taking long, as at a frozen server.
     pub is_slow: bool,
+    /// It was slow or away, and may still lack purges.
+    pub(super) lacks_purges: bool,
+    /// A job has yet to put back keys, or a filter to get its items.
+    pub(super) lacks_writes: bool,
     /// When it last came back.
     pub recovered: Option<Time>,
     /// How often it was found wiped.
@@ -148,7 +152,11 @@ impl Engine {
         };
         let mut claiming = std::pin::pin!(self.caches[cache].claim_soon(state.id(), heartbeat));
         let early = timeout(SLOW, &mut claiming).await;
-        self.watches[cache].lock().is_slow = early.is_err();
+        {
+            let mut watch = self.watches[cache].lock();
+            watch.is_slow = early.is_err();
+            watch.lacks_purges |= !matches!(early, Ok(Ok(_)));
+        }
         let claimed = match early {
             Ok(claimed) => claimed?,
             Err(_) => claiming.await?,

@@ -134,6 +134,7 @@ impl Scheduler {
             if !draining && self.next_look.is_none_or(|next| next <= Utc::now()) {
                 self.next_look = Some(self.start_what_is_due(shutdown));
                 self.census = self.count();
+                self.note_lacking();
             }
             let next_look = self.next_look.filter(|_| !draining);
             let wait = next_look
@@ -211,6 +212,9 @@ impl Scheduler {
             (slot.job, slot.position) = (job.clone(), Some(position));
             slot.record = records.remove(&job.name).unwrap_or_default();
         }
+        for (name, record) in &records {
+            self.state.note_if_left_out(engine.catalog(), name, record).await?;
+        }
         let removed =
             self.slots.extract_if(|_, slot| slot.position.is_none() && slot.active.is_none());
         removed.for_each(|(_, slot)| Self::dismiss(slot));
@@ -219,7 +223,15 @@ impl Scheduler {
         (self.engine, self.since) = (engine, (now, cause));
         self.look_out(now);
         self.slots.values_mut().for_each(|slot| slot.replan(now));
+        self.note_lacking();
         Ok(())
+    }
+
+    fn note_lacking(&self) {
+        let now = Utc::now();
+        let lacking =
+            self.slots.values().filter(|slot| slot.job.copies > 1 && slot.lacks_writes(now));
+        self.engine.set_lacking(&Vec::from_iter(lacking.map(|slot| &*slot.job.cache)));
     }
 
     async fn obey(&mut self, command: Command) -> Result<()> {

@@ -167,6 +167,14 @@ impl Slot {
         is_busy && self.record.history.last.is_none_or(|last| last.started < since)
     }
 
+    /// Whether its cache has lost keys of it or never had any, or its filter is owed items.
+    pub fn lacks_writes(&self, now: Time) -> bool {
+        let taken_on = self.active.as_ref().map_or(0, |active| active.purges.by_keys);
+        self.record.loss(now).is_some()
+            || !self.record.history.is_about(&self.job)
+            || self.job.filter.is_some() && self.purges.by_keys.max(taken_on) > self.record.reread
+    }
+
     pub fn wants_reread(&self, now: Time) -> bool {
         self.purges.by_keys > self.record.reread && self.is_free() && self.can_start(now)
     }

@@ -6,9 +6,9 @@
 use sqlx::{AssertSqlSafe, query};
 
 use super::record::{COLUMNS, record};
-use super::{State, Tenure};
+use super::{JobRecord, State, Tenure};
 use crate::config::Catalog;
-use crate::model::{Job, Result};
+use crate::model::{Job, Loss, Result};
 
 /// Each table that has rows of a job, with the column that names it.
 pub(super) const TABLES: [(&str, &str); 4] = [
@@ -37,6 +37,11 @@ impl State {
         if is_misplaced && !self.change_first(first, main.epoch, former.as_ref()).await? {
             return Ok(false);
         }
+        if let Some(retired) =
+            former.filter(|_| is_misplaced).map(|cache| Job::name_in(&first.name, &cache))
+        {
+            self.note_if_left_out(catalog, &retired, &self.record(&retired).await?).await?;
+        }
         if job.name != first.name && self.record(&job.name).await?.pause != main.pause {
             let mut write = self.write().await?;
             self.ensure_job(&mut write, &job.name).await?;
@@ -49,6 +54,21 @@ impl State {
             write.commit().await?;
         }
         Ok(true)
+    }
+
+    /// A cache that is taken out of a job's `caches` misses all that follows. In case it is put
+    /// back, that counts as a loss.
+    pub async fn note_if_left_out(
+        &self,
+        catalog: &Catalog,
+        name: &str,
+        record: &JobRecord,
+    ) -> Result<()> {
+        let mut copies = catalog.copies(Job::family_of(name)).peekable();
+        if copies.peek().is_some() && !copies.any(|copy| record.history.is_about(copy)) {
+            self.note_loss(name, record.epoch, Loss::Wiped).await?;
+        }
+        Ok(())
     }
 
     /// Gives the job's name to the record about the cache of `first`. The one that has had the name,

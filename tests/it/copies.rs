@@ -174,15 +174,31 @@ fn items_reach_the_filter_in_a_cache_that_was_away() {
         daemon.report("ids", |report| report["cache"] == cache && report["status"] == "ok");
     }
     let script = project.run(&["bloom", "script", "check"]).stdout;
-    let has =
-        |redis: &Redis| redis.nodes[0].call::<[bool; 1]>(&["EVAL", &script, "1", "ids", "777"])[0];
-    assert!(!has(&other));
+    let has = |redis: &Redis, item: &str| {
+        redis.nodes[0].call::<[bool; 1]>(&["EVAL", &script, "1", "ids", item])[0]
+    };
+    assert!(!has(&other, "777"));
 
     signal(other.nodes[0].server.pid, "STOP");
     assert_eq!(api.purge_to(202, json!({"keys": ["nothing"]}))["pending"], json!(["other"]));
     let add = api.request(Method::POST, "/v1/jobs/ids/bloom/add").json(&json!({"items": [777]}));
     assert_eq!(expect(202, add.send().unwrap())["pending"], json!(["other"]));
-    assert!(has(&main));
+    assert!(has(&main, "777"));
     signal(other.nodes[0].server.pid, "CONT");
-    wait_for("the item to be added", || has(&other));
+    wait_for("the item to be added", || has(&other, "777"));
+
+    let list = |caches: &str| {
+        project
+            .jobs(&format!("[caches.other]\nurl = '{}'\n{job}\ncaches = [{caches}]", other.url()));
+        daemon.reload();
+    };
+    list("'other'");
+    database.sql("insert into items values (888, 'new')");
+    project.run(&["trigger", "ids", "--wait"]).expect(0);
+    assert!(!has(&main, "888"));
+    list("'main', 'other'");
+    let check =
+        api.request(Method::POST, "/v1/jobs/ids/bloom/check").json(&json!({"items": [888]}));
+    assert_eq!(expect(200, check.send().unwrap())["present"], json!([true]));
+    wait_for("the cache that was put back to have a run", || has(&main, "888"));
 }

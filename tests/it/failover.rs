@@ -145,7 +145,7 @@ fn a_load_goes_on_through_a_cluster_failover() {
     wait_for("the replica to catch up", || replica.info("master_link_status") == "up");
     load_through(
         &database,
-        &redis.url(),
+        &format!("redis://127.0.0.1:{},127.0.0.1:{}", redis.nodes[1].port, redis.nodes[0].port),
         || redis.get("item:1").is_some(),
         || {
             signal(redis.nodes[1].server.pid, "KILL");
@@ -290,4 +290,19 @@ fn a_resharding_that_moves_preheats_own_keys_or_adds_a_primary_is_no_flush() {
 
     redis.nodes[3].call::<()>(&["FLUSHALL"]);
     daemon.report("items", |report| report["trigger"] == "cache_lost" && report["created"] == 1);
+}
+
+#[test]
+fn without_a_sentinel_no_primary_is_trusted() {
+    let (database, watched) =
+        (Database::with_items(Kind::Sqlite, 3), Watched::start(Setup::node()));
+    let project = Project::on(&database, &format!("url = '{}'", watched.url()), &items());
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    daemon.report("items", |report| report["status"] == "ok");
+    signal(watched.sentinel.server.pid, "STOP");
+    wait_for("the cache to count as away", || api.get("/v1/jobs/items")["healthy"] == false);
+    watched.redis.run(&["SET", "session:1", "stale"]);
+    api.purge_to(202, json!({"keys": ["session:1"]}));
+    signal(watched.sentinel.server.pid, "CONT");
+    wait_for("the purge", || watched.redis.get("session:1").is_none());
 }

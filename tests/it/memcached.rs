@@ -128,3 +128,24 @@ fn a_frozen_server_leaves_a_purge_pending_and_catches_up() {
     signal(server[0].server.pid, "CONT");
     wait_for("the new value", || server[0].get("item:3").is_some_and(|it| it.contains("changed")));
 }
+
+#[test]
+fn a_value_that_is_too_large_loses_no_other_change() {
+    let (database, server) = (Database::with_items(Kind::Sqlite, 60), [Memcached::start()]);
+    database.sql("alter table items add column at integer default 0");
+    let job = "[jobs.items]\nquery = 'select * from items'\nkey = 'item:{id}'\nttl = '1h'\ncursor = 'at'\npoll = '100ms'";
+    let project = project_on(&database, &server, "", job);
+    let daemon = project.daemon();
+    daemon.report("items", |report| report["status"] == "ok");
+    database
+        .sql("update items set at = 100, name = iif(id = 3, hex(zeroblob(1000000)), 'changed')");
+    let has_changed =
+        |id: u32| server[0].get(&format!("item:{id}")).is_some_and(|it| it.contains("changed"));
+    wait_for("the others", || (4..=60).all(has_changed));
+    daemon.report("items", |report| report["status"] == "failed");
+    database.sql("update items set at = 200, name = 'changed' where id = 3");
+    wait_for("the job to be well again", || {
+        has_changed(3)
+            && daemon.so_far().reports().last().is_some_and(|last| last["status"] == "ok")
+    });
+}

@@ -104,7 +104,7 @@ impl Memcached {
     pub async fn commit(&self, fence: &Fence, writes: &[&Write<'_>]) -> Result<()> {
         let keys = &Vec::from_iter(writes.iter().map(|write| write.entry.key()));
         let fell = self.scatter(&BACKOFF, keys, |mut client, share| async move {
-            let stands = marks::stands(&mut client, fence).await?;
+            let (stands, mut refusal) = (marks::stands(&mut client, fence).await?, Ok(()));
             for group in share.chunk_by(|a, b| writes[*a].ttl == writes[*b].ttl).filter(|_| stands)
             {
                 let pairs = Vec::from_iter(
@@ -112,13 +112,15 @@ impl Memcached {
                 );
                 let outcomes =
                     client.set_multi(&pairs, Some(expiry(writes[group[0]].ttl)), None).await?;
+                // One value that is refused keeps no other from being written.
                 for (key, outcome) in outcomes {
-                    outcome.map_err(|error| {
+                    refusal = refusal.and(outcome.map_err(|error| {
                         Error::from(error)
                             .within(format_args!("key `{}`", String::from_utf8_lossy(key)))
-                    })?;
+                    }));
                 }
             }
+            refusal?;
             Ok((client, vec![!stands; share.len()]))
         });
         if fell.await?.contains(&true) { Err(self.fallen()) } else { Ok(()) }

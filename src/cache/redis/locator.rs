@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use redis::io::tcp::TcpSettings;
 use redis::{Client, ConnectionAddr, IntoConnectionInfo, RedisResult, TlsCertificates, Value, cmd};
 use secrecy::ExposeSecret;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::carry::{Primaries, Resharding};
 use super::cluster::Slots;
@@ -28,6 +28,8 @@ use crate::model::Error;
 /// How often the layout is asked for, and how long a server may take over that before another is.
 const PERIOD: Duration = Duration::from_millis(400);
 const BRIEFLY: Duration = Duration::from_millis(1500);
+/// With no word from a Sentinel for this long, the primary may have been replaced unseen.
+const UNCONFIRMED: Duration = Duration::from_secs(2);
 
 /// One look for the primaries, which everyone who needs them meanwhile waits for.
 type Discovery = Shared<BoxFuture<'static, Result<Arc<Topology>, Fault>>>;
@@ -54,14 +56,19 @@ struct Known {
 }
 
 impl Locator {
-    pub fn new(server: &Server, sentinels: Option<&Sentinels>, namespace: &str) -> Arc<Self> {
+    pub fn new(
+        server: &Server,
+        others: &[HostPort],
+        sentinels: Option<&Sentinels>,
+        namespace: &str,
+    ) -> Arc<Self> {
         let sentinels =
             sentinels.map(|sentinels| (sentinels.clone(), Electorate::new(&sentinels.primary)));
         Arc::new(Self {
             server: server.clone(),
             sentinels,
             namespace: namespace.to_owned(),
-            known: Mutex::default(),
+            known: Known { members: others.to_vec(), ..Known::default() }.into(),
         })
     }
 
@@ -232,22 +239,33 @@ impl Locator {
 
 /// Keeps the layout up to date, for as long as the cache is in use.
 async fn watch(locator: Weak<Locator>) {
+    let mut confirmed = Instant::now();
     while let Some(locator) = sleep(PERIOD).map(|()| locator.upgrade()).await {
         let Some(discovery) = locator.known.lock().discovery.clone() else { continue };
         let Some(Ok(topology)) = discovery.peek() else { continue };
-        let Some(layout) = locator.layout().await.ok().filter(|layout| *layout != topology.layout)
-        else {
-            continue;
+        let layout = match locator.layout().await {
+            Err(Fault::Link(_) | Fault::Final(_))
+                if locator.sentinels.is_some()
+                    && confirmed.max(topology.found).elapsed() > UNCONFIRMED =>
+            {
+                None
+            }
+            Err(_) => continue,
+            Ok(layout) => Some(layout),
         };
+        confirmed = Instant::now();
+        if layout.as_ref() == Some(&topology.layout) {
+            continue;
+        }
         let is_primary = |address: &HostPort| match &layout {
-            Layout::Cluster(slots) => slots.primaries().contains(address),
-            Layout::Elected(primary) => primary == address,
-            Layout::Single => true,
+            Some(Layout::Cluster(slots)) => slots.primaries().contains(address),
+            Some(Layout::Elected(primary)) => primary == address,
+            Some(Layout::Single) | None => false,
         };
         locator.look_again(&discovery);
         for (_, demoted) in locator.known.lock().kept.extract_if(|address, _| !is_primary(address))
         {
-            tracing::warn!("{} is no longer a primary", demoted.address);
+            tracing::warn!("{} is no longer known to be a primary", demoted.address);
             demoted.retired.cancel();
         }
     }

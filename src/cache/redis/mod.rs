@@ -38,7 +38,7 @@ pub use purge::Mark;
 pub use survey::{Memory, Survey};
 
 use super::{BACKOFF, PATIENCE};
-use crate::config::{Sentinels, Server};
+use crate::config::{HostPort, Sentinels, Server};
 use crate::model::Result;
 use fault::Fault;
 use locator::Locator;
@@ -56,13 +56,15 @@ pub struct Redis {
 
 impl Redis {
     /// Connects only when first used. With `sentinels`, they say where the `server` is.
+    /// `others` are further nodes of its Cluster.
     pub fn new(
         name: &str,
         server: &Server,
+        others: &[HostPort],
         sentinels: Option<&Sentinels>,
         namespace: &str,
     ) -> Self {
-        let locator = Locator::new(server, sentinels, namespace);
+        let locator = Locator::new(server, others, sentinels, namespace);
         Self { name: name.to_owned(), namespace: namespace.to_owned(), locator }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use redis::{Pipeline, Value};
+use tokio::time::Instant;
 
 use super::cluster::{self, Slots};
 use super::fault::Fault;
@@ -27,13 +28,14 @@ pub(super) enum Layout {
 
 pub(super) struct Topology {
     pub layout: Layout,
+    pub found: Instant,
     /// On a Cluster, in the order of its primaries.
     nodes: Vec<Arc<Node>>,
 }
 
 impl Topology {
     pub fn new(layout: Layout, nodes: Vec<Arc<Node>>) -> Self {
-        Self { layout, nodes }
+        Self { layout, found: Instant::now(), nodes }
     }
 
     pub fn nodes(&self) -> &[Arc<Node>] {

@@ -1,16 +1,21 @@
 //! A filter as applications use it through the daemon, and the watch on its server.
 
 use std::ops::Deref;
+use std::time::Duration;
 
 use chrono::Utc;
 use futures_util::future::join_all;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt};
+use tokio::time::timeout;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::cache::{Cache, Occupant};
 use crate::engine::Engine;
 use crate::model::{Errand, Error, Format, Job, Loss, Purge, Result};
 use crate::state::State;
+
+/// How long an add waits for one of several caches.
+const BESIDE_OTHERS: Duration = Duration::from_secs(1);
 
 /// A filter's bytes, yet to be read.
 pub struct Download {
@@ -41,6 +46,12 @@ impl Engine {
         let bytes = Vec::from_iter(items.iter().map(String::as_bytes));
         let add = async |cache: &String| {
             self.caches[cache].only_redis()?.filter_add(job.key.prefix(), &bytes).await
+        };
+        let patience = if copies.len() > 1 { BESIDE_OTHERS } else { Duration::MAX };
+        let add = async |cache| {
+            timeout(patience, add(cache))
+                .await
+                .unwrap_or_else(|_| Err(Error::passing(format!("cache `{cache}` does not answer"))))
         };
         let outcomes = join_all(Vec::from_iter(ready.iter().map(add))).await;
         if let Some(Err(error)) = outcomes.first().filter(|_| outcomes.iter().all(Result::is_err)) {

@@ -26,11 +26,17 @@ impl Purger {
         let (mut last_look, mut was_fine) = (None, true);
         let (mut news, mut is_clear) = (self.state.news(Duration::ZERO), false);
         loop {
-            if self.engine.standing(cache) == Standing::Fine && (news.any() || !is_clear) {
+            let Watch { standing, is_slow, lacks_purges, .. } = self.engine.watched(cache);
+            if standing == Standing::Fine && (news.any() || !is_clear || lacks_purges) {
                 let looking = async {
                     let latest = self.state.position().await?.latest;
                     self.apply_pending(cache, last_look.replace(latest).unwrap_or(latest)).await?;
-                    self.state.pending().await.map(|pending| pending.is_empty())
+                    let pending = self.state.pending().await?;
+                    let mut watch = self.engine.watches[cache].lock();
+                    watch.lacks_purges &= is_slow
+                        || watch.is_slow
+                        || pending.values().flatten().any(|name| name == cache);
+                    Ok::<_, Error>(pending.is_empty())
                 };
                 let outcome = looking.await;
                 is_clear = outcome == Ok(true);

@@ -19,7 +19,8 @@ use crate::state::Book;
 const LANES: usize = 3;
 const TAGS_NOTE: &str =
     "a tag purge covers the keys that preheat wrote with that tag, and no others";
-const MEMCACHED_NOTE: &str = "in Memcached, this covers the keys that preheat wrote, and no others";
+const MEMCACHED_NOTE: &str =
+    "in Memcached, this covers the keys that preheat wrote from rows, and their backups";
 /// How many keys a dry run names.
 const SAMPLE: usize = 20;
 

@@ -215,8 +215,8 @@ impl Redis {
 
     /// How many keys the first node has that are not preheat's own.
     pub fn job_keys(&self) -> u64 {
-        self.call::<u64>(&["DBSIZE"])
-            - self.call::<Vec<String>>(&["KEYS", "preheat:*"]).len() as u64
+        let count = "return redis.call('DBSIZE') - #redis.call('KEYS', 'preheat:*')";
+        self.call(&["EVAL", count, "0"])
     }
 
     /// All keys, but for preheat's lasting ones.

@@ -8,7 +8,7 @@ pub struct Watched {
     /// Its one node is the primary.
     pub redis: Redis,
     pub replica: Node,
-    sentinel: Node,
+    pub sentinel: Node,
 }
 
 impl Watched {
