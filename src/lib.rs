@@ -28,7 +28,8 @@
 //! |---|---|
 //! | job | A query, the keys to make from its rows, and when to |
 //! | run | One pass of a job, which ends in a report |
-//! | source | A database that jobs read |
+//! | source | A database, an API or a sitemap's host that jobs read |
+//! | proxy | What keeps a URL job's pages: Varnish, nginx or a CDN |
 //! | cache | A Redis node, primary or Cluster, or some Memcached servers, that jobs write |
 //! | copy | A job in one of its caches, which has a lease, a ledger and runs of its own |
 //! | entry | A key, and the value that it should have |

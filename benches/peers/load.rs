@@ -16,14 +16,6 @@ const ROUNDS: usize = 3;
 /// Above this many rows only preheat runs, once and on one server, to show how it scales.
 const PEERS_UP_TO: u64 = 2_000_000;
 
-/// Runs its arguments, and prints after their output their seconds and peak memory in KiB.
-const METER: &str = "
-import resource, subprocess, sys, time
-began = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True)
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-print(time.perf_counter() - began, peak // 1024 if sys.platform == 'darwin' else peak)";
-
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Way {
     Pipe,
@@ -147,8 +139,6 @@ impl Bench<'_> {
         self.redis.run(&["SLOWLOG", "RESET"]);
         self.redis.run(&["CONFIG", "RESETSTAT"]);
 
-        let mut command = Command::new("python3");
-        command.args(["-c", METER]).current_dir(self.project.path(""));
         let peer = |name| {
             [
                 shared(name).unwrap().display().to_string(),
@@ -156,19 +146,16 @@ impl Bench<'_> {
                 self.redis.nodes[0].port.to_string(),
             ]
         };
-        match way {
-            Way::Pipe => command.args(peer("bench/pipe")),
-            Way::PipeTtl => command.args(peer("bench/pipe")).arg("ttl"),
-            Way::Python => command.arg("python3").args(peer("bench/loop.py")),
-            _ => command.args([env!("CARGO_BIN_EXE_preheat"), "warm", "--json"]),
+        let line = match way {
+            Way::Pipe => peer("bench/pipe").to_vec(),
+            Way::PipeTtl => [&peer("bench/pipe")[..], &["ttl".into()]].concat(),
+            Way::Python => [&["python3".into()], &peer("bench/loop.py")[..]].concat(),
+            _ => [env!("CARGO_BIN_EXE_preheat"), "warm", "--json"].map(str::to_owned).to_vec(),
         };
-        let printed = output(&mut command);
-        let (seconds, peak_kib) = printed.lines().last().unwrap().split_once(' ').unwrap();
-        let sample = Sample {
-            seconds: seconds.parse().unwrap(),
-            peak_mb: peak_kib.parse::<f64>().unwrap() * 1024.0 / 1e6,
-            slow: self.redis.call(&["SLOWLOG", "LEN"]),
-        };
+        let (seconds, peak_mb, printed) = crate::metered(
+            Command::new(&line[0]).args(&line[1..]).current_dir(self.project.path("")),
+        );
+        let sample = Sample { seconds, peak_mb, slow: self.redis.call(&["SLOWLOG", "LEN"]) };
         if way == Way::Refresh {
             assert!(
                 self.redis.calls("mset") > self.rows / 1000,

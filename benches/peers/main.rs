@@ -9,6 +9,9 @@ mod resilience;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod web;
+
+use std::process::Command;
 
 use support::database::{Database, Kind};
 use support::project::Project;
@@ -22,8 +25,16 @@ const CHANGE_ONE_PER_CENT: &str = "
 
 const ROUNDS: usize = 3;
 
+/// Runs its arguments, and prints after their output their seconds and peak memory in KiB.
+const METER: &str = "
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+print(time.perf_counter() - began, peak // 1024 if sys.platform == 'darwin' else peak)";
+
 fn main() {
-    let parts = ["load", "purge", "daemon", "bloom", "resilience", "changes"];
+    let parts = ["load", "purge", "daemon", "bloom", "resilience", "web", "changes"];
     let has = |word| std::env::args().any(|argument| argument == word);
     let wants = |part| has(part) || !parts.into_iter().any(has);
     let rows =
@@ -52,6 +63,9 @@ fn main() {
     if wants("resilience") {
         resilience::run(&database, rows);
     }
+    if wants("web") {
+        web::run(&database, rows);
+    }
     if wants("changes") {
         changes::run(database, rows);
     }
@@ -62,6 +76,16 @@ fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
     let began = std::time::Instant::now();
     let outcome = work();
     (began.elapsed().as_secs_f64(), outcome)
+}
+
+/// The seconds and the peak memory in MB of `command`, and what it prints.
+fn metered(command: &Command) -> (f64, f64, String) {
+    let mut meter = Command::new("python3");
+    meter.args(["-c", METER]).arg(command.get_program()).args(command.get_args());
+    let printed = support::process::output(meter.current_dir(command.get_current_dir().unwrap()));
+    let (printed, last) = printed.rsplit_once('\n').unwrap_or(("", &printed));
+    let (seconds, peak_kib) = last.split_once(' ').unwrap();
+    (seconds.parse().unwrap(), peak_kib.parse::<f64>().unwrap() * 1024.0 / 1e6, printed.to_owned())
 }
 
 /// Of each figure, over some rounds.

@@ -14,7 +14,7 @@ use super::{Problem, Shared};
 use crate::engine::{Explanation, Order, PurgeRecord, Receipt};
 use crate::model::{Actor, Mode, Result, Selector, Time};
 
-/// Exactly one of `keys`, `prefix`, `job` and `tags`.
+/// Exactly one of `keys`, `prefix`, `job`, `tags` and `urls`.
 #[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PurgeRequest {
@@ -23,6 +23,8 @@ pub struct PurgeRequest {
     pub prefix: Option<String>,
     pub job: Option<String>,
     pub tags: Option<Vec<String>>,
+    /// Pages of URL jobs.
+    pub urls: Option<Vec<String>>,
     #[serde(default)]
     pub mode: Mode,
     /// Count, and change nothing.
@@ -32,12 +34,13 @@ pub struct PurgeRequest {
 
 impl PurgeRequest {
     pub fn selector(&self) -> Result<Selector> {
-        Selector::one_of(
-            self.keys.clone(),
-            self.prefix.clone(),
-            self.job.clone(),
-            self.tags.clone(),
-        )
+        Selector::one_of([
+            self.keys.clone().map(Selector::Keys),
+            self.prefix.clone().map(Selector::Prefix),
+            self.job.clone().map(Selector::Job),
+            self.tags.clone().map(Selector::Tags),
+            self.urls.clone().map(Selector::Urls),
+        ])
     }
 }
 
@@ -53,8 +56,10 @@ pub(super) async fn purge(
     body: Body,
 ) -> Result<(StatusCode, Json<Receipt>), Problem> {
     let request: PurgeRequest = super::body::json(body, "a purge").await?;
-    let selector =
-        request.selector().map_err(|error| Problem::of(StatusCode::BAD_REQUEST, error))?;
+    let selector = request
+        .selector()
+        .and_then(|selector| api.purger.check(&selector).map(|()| selector))
+        .map_err(|error| Problem::of(StatusCode::BAD_REQUEST, error))?;
     if let Selector::Job(name) = &selector
         && !api.purger.knows_job(name).await?
     {

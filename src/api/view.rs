@@ -95,6 +95,8 @@ pub enum Concern {
     Paused,
     Held,
     Failing,
+    /// Its last run could not get some pages or sitemaps.
+    PagesFailed,
     /// Its last run was.
     Cancelled,
     /// A refresh is well overdue, or its keys have expired.
@@ -157,7 +159,9 @@ impl Api {
                 let record = records.remove(&job.name).unwrap_or_default();
                 let mut view =
                     recorded(&job.family, &record, runs.remove(&job.name).unwrap_or_default());
-                view.pending_purges = late.get(&job.cache).copied().unwrap_or(0);
+                let pending =
+                    [&job.cache, &Job::proxy_of(&job.family)].map(|name| late.get(name).copied());
+                view.pending_purges = pending.into_iter().flatten().max().unwrap_or(0);
                 (&*job.cache, self.defined(view, job, record, insight))
             });
             views.extend(merged(copies.collect()));
@@ -233,7 +237,7 @@ impl Api {
                 .pause(&record)
                 .and_then(|pause| pause.end())
                 .filter(|end| *end > now),
-            key: Some(job.key.to_string()),
+            key: job.has_cache().then(|| job.key.to_string()),
             source: Some(job.source.clone()),
             ..view
         }
@@ -276,7 +280,10 @@ fn recorded(name: &str, record: &JobRecord, mut runs: Vec<Report>) -> JobView {
         Some(Status::Held) => (JobState::Held, Some(Concern::Held)),
         Some(Status::Failed | Status::Interrupted) => (JobState::Failing, Some(Concern::Failing)),
         Some(Status::Cancelled) => (JobState::Idle, Some(Concern::Cancelled)),
-        Some(Status::Ok | Status::Running) | None => (JobState::Idle, None),
+        Some(Status::Ok | Status::Running) | None => {
+            let pages = last_run.as_ref().and_then(|run| run.pages.as_ref());
+            (JobState::Idle, pages.filter(|pages| pages.failed > 0).map(|_| Concern::PagesFailed))
+        }
     };
     JobView {
         name: name.to_owned(),

@@ -35,6 +35,8 @@ const PATIENCE: Duration = Duration::from_secs(8);
 pub enum Cache {
     Redis(Redis),
     Memcached(Memcached),
+    /// That of a job that only warms a proxy. It holds nothing, and has nothing to fence.
+    Absent,
 }
 
 impl Cache {
@@ -66,6 +68,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.probe().await,
             Self::Memcached(memcached) => memcached.probe().await,
+            Self::Absent => Ok(()),
         }
     }
 
@@ -92,6 +95,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.claim(backoff, id, heartbeat).await,
             Self::Memcached(memcached) => memcached.claim(backoff, id, heartbeat).await,
+            Self::Absent => Ok(Claimed::Ours(0)),
         }
     }
 
@@ -100,6 +104,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.stamp(id, fence, floor, new).await,
             Self::Memcached(memcached) => memcached.stamp(fence, floor, new).await,
+            Self::Absent => Ok(Stamped::At(floor)),
         }
     }
 
@@ -109,6 +114,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.raise_fence(job).await,
             Self::Memcached(memcached) => memcached.raise_fence(job).await,
+            Self::Absent => Ok(Fence::default()),
         }
     }
 
@@ -116,7 +122,7 @@ impl Cache {
     pub async fn epochs(&self) -> Result<Epochs> {
         match self {
             Self::Redis(redis) => redis.epochs().await,
-            Self::Memcached(_) => Ok(Epochs::default()),
+            Self::Memcached(_) | Self::Absent => Ok(Epochs::default()),
         }
     }
 
@@ -124,14 +130,14 @@ impl Cache {
     pub async fn drop_purge_fence(&self) -> Result<()> {
         match self {
             Self::Redis(redis) => redis.drop_purge_fence().await,
-            Self::Memcached(_) => Ok(()),
+            Self::Memcached(_) | Self::Absent => Ok(()),
         }
     }
 
     pub async fn survey(&self, prefix: &str) -> Result<Survey> {
         match self {
             Self::Redis(redis) => redis.survey(prefix).await,
-            Self::Memcached(_) => Ok(Survey::UNKNOWN),
+            Self::Memcached(_) | Self::Absent => Ok(Survey::UNKNOWN),
         }
     }
 
@@ -139,7 +145,7 @@ impl Cache {
     pub async fn is_crowded(&self) -> Result<bool> {
         match self {
             Self::Redis(redis) => redis.is_crowded().await,
-            Self::Memcached(_) => Ok(false),
+            Self::Memcached(_) | Self::Absent => Ok(false),
         }
     }
 
@@ -147,6 +153,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.memory().await,
             Self::Memcached(memcached) => memcached.memory().await,
+            Self::Absent => Ok(None),
         }
     }
 
@@ -160,6 +167,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.compare(kind, entries, care, pace).await,
             Self::Memcached(memcached) => memcached.compare(entries).await,
+            Self::Absent => Ok(vec![Found::Nothing; entries.len()]),
         }
     }
 
@@ -172,7 +180,7 @@ impl Cache {
     ) -> Result<Write<'a>> {
         match self {
             Self::Redis(redis) => redis.prepare(kind, entry, ttl).await,
-            Self::Memcached(_) => Ok(Write { entry, ttl, staged: None }),
+            Self::Memcached(_) | Self::Absent => Ok(Write { entry, ttl, staged: None }),
         }
     }
 
@@ -189,6 +197,7 @@ impl Cache {
             Self::Memcached(memcached) => {
                 memcached.commit(&pass.fence, writes).await.map(|()| Passage::Done)
             }
+            Self::Absent => Ok(Passage::Done),
         }
     }
 
@@ -198,6 +207,7 @@ impl Cache {
             Self::Memcached(memcached) => {
                 memcached.remove(&pass.fence, keys).await.map(|()| Passage::Done)
             }
+            Self::Absent => Ok(Passage::Done),
         }
     }
 
@@ -207,6 +217,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.renew(keys, ttls).await,
             Self::Memcached(memcached) => memcached.renew(keys, ttls).await,
+            Self::Absent => Ok(vec![false; keys.len()]),
         }
     }
 
@@ -216,6 +227,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.read(kind, keys).await,
             Self::Memcached(memcached) => memcached.read(keys).await,
+            Self::Absent => Ok(vec![None; keys.len()]),
         }
     }
 
@@ -224,6 +236,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.exist(keys).await,
             Self::Memcached(memcached) => memcached.exist(keys).await,
+            Self::Absent => Ok(vec![false; keys.len()]),
         }
     }
 
@@ -247,6 +260,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.ttl(key).await,
             Self::Memcached(memcached) => memcached.ttl(key).await,
+            Self::Absent => Ok(None),
         }
     }
 
@@ -259,6 +273,7 @@ impl Cache {
                 let keys = Vec::from_iter(keys.iter().map(|(_, key)| *key));
                 memcached.strike(Stroke::Delete, &keys, |index| tallies[index]).await
             }
+            Self::Absent => Ok(()),
         }
     }
 
@@ -267,6 +282,7 @@ impl Cache {
         match self {
             Self::Redis(redis) => redis.strike(stroke, keys, tally).await,
             Self::Memcached(memcached) => memcached.strike(stroke, keys, |_| tally).await,
+            Self::Absent => Ok(()),
         }
     }
 

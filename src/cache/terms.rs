@@ -16,7 +16,7 @@ impl NodeId {
 }
 
 /// One lease's right to write a job's keys.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Fence {
     pub(super) key: String,
     pub(super) epoch: String,

@@ -12,7 +12,7 @@ use serde::Serialize;
 use tabwriter::TabWriter;
 
 use crate::config::{Level, Problem};
-use crate::model::{Error, Report, Status, Trigger};
+use crate::model::{Error, PageReport, Report, Status, Trigger};
 
 pub(super) const GREEN: Style = AnsiColor::Green.on_default();
 pub(super) const YELLOW: Style = AnsiColor::Yellow.on_default();
@@ -74,6 +74,11 @@ impl Output {
 
     /// Shows people why a run did not end `ok`. In JSON the report says so itself.
     pub fn report_error(self, report: &Report) {
+        for problem in report.pages.iter().flat_map(|pages| &pages.problems).filter(|_| !self.json)
+        {
+            let error = Error::permanent(format!("job `{}`: {problem}", report.subject()));
+            self.problems(&[Problem::new(Level::Warning, error, None)]);
+        }
         if let Some(message) = report.error.as_ref().filter(|_| !self.json) {
             let level = if report.status == Status::Held { Level::Warning } else { Level::Error };
             let error = Error::permanent(format!("job `{}`: {message}", report.subject()));
@@ -162,14 +167,31 @@ pub(super) fn summary(report: &Report) -> String {
         Status::Failed | Status::Cancelled | Status::Interrupted => RED,
     };
     format!(
-        "{BOLD}{}{BOLD:#}: {color}{}{color:#} in {:.2}s, {} {}: {}",
+        "{BOLD}{}{BOLD:#}: {color}{}{color:#} in {:.2}s, {} {}: {}{}",
         report.subject(),
         report.status,
         report.duration_ms as f64 / 1000.0,
         HumanCount(report.counts.rows),
         if report.counts.rows == 1 { "row" } else { "rows" },
         filter.unwrap_or_else(|| counts.join(", ")),
+        report
+            .pages
+            .iter()
+            .filter(|pages| pages.requests + pages.failed > 0)
+            .map(requests)
+            .collect::<String>(),
     )
+}
+
+fn requests(pages: &PageReport) -> String {
+    let statuses = pages.statuses.iter().map(|(status, count)| (*count, format!("× {status}")));
+    let others = [(pages.hits, "cached"), (pages.misses, "not cached"), (pages.failed, "failed")];
+    let counts = statuses
+        .chain(others.map(|(count, what)| (count, what.into())))
+        .filter(|(count, _)| *count > 0);
+    let counts =
+        Vec::from_iter(counts.map(|(count, what)| format!("{} {what}", HumanCount(count))));
+    format!("; requests: {}", counts.join(", "))
 }
 
 /// `text` with its control characters spelled out, so that a row cannot drive the terminal.

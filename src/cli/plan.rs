@@ -70,7 +70,7 @@ fn describe(plan: &Plan) -> String {
             text.extend(value.iter().map(|value| format!("\n      {label}: {}", printable(value))));
         }
     }
-    if plan.report.status.is_complete() {
+    if plan.report.status.is_complete() && (plan.report.pages.is_none() || plan.memory.needed > 0) {
         let Need { needed, additional, cache } = plan.memory;
         _ = write!(
             text,

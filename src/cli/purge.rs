@@ -13,7 +13,7 @@ use crate::model::{Actor, Error, Mode, Role, Selector};
 use crate::state::State;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("selector").required(true).args(["keys", "prefix", "job", "tags"]))]
+#[command(group = clap::ArgGroup::new("selector").required(true).args(["keys", "prefix", "job", "tags", "urls"]))]
 pub(super) struct Arguments {
     /// A key; may be repeated
     #[arg(long = "key", value_name = "KEY")]
@@ -27,6 +27,9 @@ pub(super) struct Arguments {
     /// The keys that preheat wrote with this tag; may be repeated
     #[arg(long = "tag", value_name = "TAG")]
     tags: Option<Vec<String>>,
+    /// A page of a URL job; may be repeated
+    #[arg(long = "url", value_name = "URL")]
+    urls: Option<Vec<String>>,
     /// Replace the keys in place, with no miss
     #[arg(long)]
     refresh: bool,
@@ -39,12 +42,13 @@ pub(super) struct Arguments {
 }
 
 pub(super) async fn run(context: &Context, arguments: Arguments) -> Result<Exit, Stop> {
-    let Arguments { keys, prefix, job, tags, refresh, dry_run, direct } = arguments;
+    let Arguments { keys, prefix, job, tags, urls, refresh, dry_run, direct } = arguments;
     let request = PurgeRequest {
         keys,
         prefix,
         job,
         tags,
+        urls,
         mode: if refresh { Mode::Refresh } else { Mode::Delete },
         dry_run,
     };
@@ -75,6 +79,7 @@ async fn purge_directly(
             Error::permanent(format!("there is no job `{name}`")),
         ));
     }
+    purger.check(&selector).map_err(|error| Stop::With(Exit::BadArguments, error))?;
     let order = Order {
         selector,
         mode: Mode::Delete,

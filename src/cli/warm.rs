@@ -60,7 +60,11 @@ pub(super) async fn run(
         report.status == Status::Ok
     });
     let exit = exit.await;
-    let caches = jobs.iter().map(|job| job.cache.clone()).collect::<BTreeSet<_>>();
+    let caches = jobs
+        .iter()
+        .filter(|job| job.has_cache())
+        .map(|job| job.cache.clone())
+        .collect::<BTreeSet<_>>();
     announce(&engine, &state, caches.into_iter().collect()).await;
     tokio::join!(engine.close(), state.close());
     exit

@@ -10,7 +10,8 @@ use url::Url;
 
 use super::secret;
 use super::section::{Section, Value, count, text, whole};
-use crate::model::{Dialect, Error, Result};
+use super::web::Site;
+use crate::model::{Dialect, Error, Result, host_of};
 
 /// URL parameters of PostgreSQL and MySQL that name a file.
 const FILE_PARAMETERS: [&str; 8] =
@@ -110,34 +111,42 @@ impl Login {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Database {
+pub enum Endpoint {
     Postgres(Server),
     Mysql(Server),
     Sqlite(PathBuf),
+    Web(Box<Site>),
 }
 
-impl Database {
+impl Endpoint {
     pub fn identity(&self) -> String {
         match self {
             Self::Postgres(server) | Self::Mysql(server) => server.address.identity(),
             Self::Sqlite(path) => path.file_name().unwrap_or_default().to_string_lossy().into(),
+            Self::Web(site) => host_of(&site.url).to_owned(),
         }
     }
 
-    pub fn dialect(&self) -> Dialect {
+    /// `None` if it is no database.
+    pub fn dialect(&self) -> Option<Dialect> {
         match self {
-            Self::Postgres(_) => Dialect::Postgres,
-            Self::Mysql(_) => Dialect::Mysql,
-            Self::Sqlite(_) => Dialect::Sqlite,
+            Self::Postgres(_) => Some(Dialect::Postgres),
+            Self::Mysql(_) => Some(Dialect::Mysql),
+            Self::Sqlite(_) => Some(Dialect::Sqlite),
+            Self::Web(_) => None,
         }
+    }
+
+    pub(super) fn site(&self) -> Option<&Site> {
+        if let Self::Web(site) = self { Some(site) } else { None }
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SourceConfig {
-    pub database: Database,
+    pub endpoint: Endpoint,
     /// For reads that must not lag. It has the same dialect and the same settings beside the URL.
-    pub primary: Option<Database>,
+    pub primary: Option<Endpoint>,
     pub limits: Limits,
 }
 
@@ -150,24 +159,73 @@ pub struct Limits {
     pub max_retained_wal: u64,
 }
 
+impl Default for Limits {
+    fn default() -> Self {
+        Self { max_concurrent: 4, max_rows_per_second: None, max_retained_wal: 2 * bytesize::GIB }
+    }
+}
+
 impl SourceConfig {
+    /// That of a sitemap's host, where no source is defined for it.
+    pub(super) fn implied_by(sitemap: &Url) -> Option<Self> {
+        let site = Site {
+            url: sitemap.origin().ascii_serialization().parse().ok()?,
+            terms: Default::default(),
+        };
+        Some(Self {
+            endpoint: Endpoint::Web(site.into()),
+            primary: None,
+            limits: Limits::default(),
+        })
+    }
+
     pub(super) fn read(section: &mut Section, folder: &Path) -> Option<Self> {
         let parse = |text: &str| {
             DatabaseUrl::parse(text.trim(), folder)?.ok_or_else(|| {
-                Error::permanent("is not the URL of a database that preheat reads")
-                    .help("start it with postgres://, mysql:// or sqlite://")
+                Error::permanent("is not the URL of a database that preheat reads").help(
+                    "start it with postgres://, mysql:// or sqlite://, or for JSON with https://",
+                )
             })
         };
-        let url = read_url(section, "\"postgres://user@host/database\"", folder, parse);
+        let url = read_url(section, "\"postgres://user@host/database\"", folder, |text| {
+            match &*scheme(text) {
+                "http" | "https" => Url::parse(text)
+                    .map(Err)
+                    .map_err(|error| Error::permanent(format!("is not a URL: {error}"))),
+                _ => parse(text).map(Ok),
+            }
+        });
+        let usual = Limits::default();
+        let max_rows_per_second = section
+            .optional("max_rows_per_second", |value| whole(value, 1..=1_000_000_000))
+            .map(|rate| rate as u64);
+        let url = match url {
+            Some(Err(web)) => {
+                let site = Site::read(section, &web, folder)?;
+                let limits = Limits {
+                    max_concurrent: site.terms.limits.concurrency(),
+                    max_rows_per_second,
+                    ..usual
+                };
+                return Some(Self { endpoint: Endpoint::Web(site.into()), primary: None, limits });
+            }
+            Some(Ok(database)) => Some(database),
+            None => {
+                // It may be meant for either.
+                section.pass_over(&super::web::Terms::SETTINGS);
+                None
+            }
+        };
         let primary = secret::read(section, ["primary_url", "primary_url_file"], folder, parse);
         let limits = Limits {
-            max_concurrent: section.optional("max_concurrent", count).unwrap_or(4),
-            max_rows_per_second: section
-                .optional("max_rows_per_second", |value| whole(value, 1..=1_000_000_000))
-                .map(|rate| rate as u64),
+            max_concurrent: section
+                .optional("max_concurrent", count)
+                .unwrap_or(usual.max_concurrent),
+            max_rows_per_second,
+            // A server gives WAL up in pieces of 16 MiB.
             max_retained_wal: section
-                .optional("max_retained_wal", size)
-                .unwrap_or(2 * bytesize::GIB),
+                .optional("max_retained_wal", |value| size(value, 16 * bytesize::MB))
+                .unwrap_or(usual.max_retained_wal),
         };
         let login = match url {
             Some(DatabaseUrl::Sqlite(_)) => Login::default(),
@@ -175,28 +233,27 @@ impl SourceConfig {
         };
         let database = |url| match url {
             DatabaseUrl::Postgres(address) => {
-                Database::Postgres(Server { address, login: login.clone() })
+                Endpoint::Postgres(Server { address, login: login.clone() })
             }
             DatabaseUrl::Mysql(address) => {
-                Database::Mysql(Server { address, login: login.clone() })
+                Endpoint::Mysql(Server { address, login: login.clone() })
             }
-            DatabaseUrl::Sqlite(path) => Database::Sqlite(path),
+            DatabaseUrl::Sqlite(path) => Endpoint::Sqlite(path),
         };
         let (database, primary) = (database(url?), primary.map(database));
         if primary.as_ref().is_some_and(|primary| primary.dialect() != database.dialect()) {
             let error = Error::permanent("is of another kind of database than `url`");
             section.error("primary_url", error.help("name the primary of that replica"));
         }
-        Some(Self { database, primary, limits })
+        Some(Self { endpoint: database, primary, limits })
     }
 }
 
-/// A size of WAL, which a server gives up in pieces of 16 MiB.
-fn size(value: &Value) -> Result<u64> {
+pub(super) fn size(value: &Value, least: u64) -> Result<u64> {
     let typed = value.as_str().map(str::trim).filter(|text| text.ends_with(char::is_alphabetic));
     let size = typed.and_then(|text| text.parse::<ByteSize>().ok());
-    size.map(|size| size.as_u64()).filter(|bytes| *bytes >= 16 * bytesize::MB).ok_or_else(|| {
-        Error::permanent("is not a size of at least 16MB")
+    size.map(|size| size.as_u64()).filter(|bytes| *bytes >= least).ok_or_else(|| {
+        Error::permanent(format!("is not a size of at least {}", ByteSize(least).display().si()))
             .help("write it as in \"2GiB\" or \"500MB\"")
     })
 }

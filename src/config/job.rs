@@ -1,17 +1,21 @@
 //! One `[jobs.NAME]` table, and the rules that tie its settings to each other and to other jobs.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use url::Url;
+
+use super::kind::{Type, check_type, parse_type};
 use super::section::{Section, Value, flag, text, texts, whole};
 use super::{
-    CacheConfig, Database, Level, Location, MemcachedPool, SourceConfig, duration, filter, lookup,
-    schedule, tracking,
+    CacheConfig, Endpoint, Level, Location, MemcachedPool, SourceConfig, duration, filter, input,
+    lookup, pages, schedule, tracking,
 };
 use crate::model::{
-    Dialect, Error, Expiry, HoldFor, Job, KeyType, Query, Renderer, Result, Template, Time,
-    closest, same_columns,
+    Dialect, Error, Expiry, HoldFor, HostLimits, Input, Job, KeyType, Renderer, Result, Template,
+    Time, closest, host_of, same_columns,
 };
 
 const DEFAULT_HOLD: Duration = Duration::from_secs(5 * 60);
@@ -24,6 +28,15 @@ type Named<T> = [(String, Option<T>)];
 /// For each job that has several caches, the name and the address of each but the first.
 type OtherCaches = HashMap<String, Vec<(String, String)>>;
 
+/// What the jobs' tables say beside the jobs.
+#[derive(Default)]
+pub(super) struct Gathered {
+    pub other_caches: OtherCaches,
+    /// The hosts of sitemaps that no source is defined for, as sources.
+    pub implied: HashMap<String, SourceConfig>,
+    pub hosts: Vec<(String, HostLimits)>,
+}
+
 pub(super) struct Reader<'a> {
     sources: &'a Named<SourceConfig>,
     caches: &'a Named<CacheConfig>,
@@ -31,7 +44,9 @@ pub(super) struct Reader<'a> {
     schedules: schedule::Reader,
     /// The job that makes each shape of key in each cache.
     shapes: HashMap<(String, Vec<String>), (String, Location)>,
-    other_caches: OtherCaches,
+    /// That of the main file, and that for preheat's own files.
+    folders: [&'a Path; 2],
+    gathered: Gathered,
 }
 
 impl<'a> Reader<'a> {
@@ -39,6 +54,7 @@ impl<'a> Reader<'a> {
         sources: &'a Named<SourceConfig>,
         caches: &'a Named<CacheConfig>,
         namespace: &'a str,
+        folders: [&'a Path; 2],
         now: Time,
     ) -> Self {
         Self {
@@ -47,40 +63,64 @@ impl<'a> Reader<'a> {
             namespace,
             schedules: schedule::Reader::new(now),
             shapes: HashMap::new(),
-            other_caches: HashMap::new(),
+            folders,
+            gathered: Gathered::default(),
         }
     }
 
-    pub fn into_other_caches(self) -> OtherCaches {
-        self.other_caches
+    pub fn finish(self) -> Gathered {
+        self.gathered
     }
 
     pub fn read(&mut self, name: &str, section: &mut Section) -> Option<Job> {
-        let source = choose(section, "source", self.sources).first().copied();
-        let caches = choose(section, "caches", self.caches);
+        let usual = if section.has("sitemap") { Type::Url } else { Type::Keys(KeyType::String) };
+        let kind = section.optional("type", parse_type).or((!section.has("type")).then_some(usual));
+        let has_cache = kind != Some(Type::Url) || section.has("key");
+        let sitemap = input::sitemap(section);
+        let (source, config) = self.source(section, sitemap.as_ref()).unwrap_or_default();
+        let endpoint = config.as_ref().map(|config| &config.endpoint);
+        let (site, dialect) = (
+            endpoint.and_then(Endpoint::site),
+            endpoint.and_then(Endpoint::dialect).unwrap_or(Dialect::Postgres),
+        );
+        let makes_requests =
+            kind.is_none_or(|kind| kind == Type::Url) || endpoint.is_none() || site.is_some();
+        let mut requests = input::Requests::read(section, self.folders[0], makes_requests);
+        let input = input::read(section, endpoint, sitemap, &mut requests);
+        let pages = (kind == Some(Type::Url))
+            .then(|| pages::read(section, self.folders[0], site, input.as_ref(), &requests));
+        section.pass_over(&pages::SETTINGS);
+        let (pages, hosts) = pages.flatten().unzip();
+        let asked = if let Some(Input::Json(json)) = &input {
+            json.access.hosts().collect()
+        } else {
+            Vec::new()
+        };
+        let own = || asked.iter().map(|host| (host.to_string(), requests.terms.limits)).collect();
+        self.gathered.hosts.extend(hosts.unwrap_or_else(own));
+
+        section.pass_over(&["caches"]);
+        let caches = if has_cache { choose(section, "caches", self.caches) } else { Vec::new() };
         let places = Vec::from_iter(caches.iter().map(|(name, config)| {
             (
                 name.clone(),
                 config.as_ref().map_or_else(|| name.clone(), |config| config.identity(name)),
             )
         }));
-        let (cache, cache_address) = places.first().cloned().unwrap_or_default();
-        let database =
-            source.and_then(|(_, config)| config.as_ref()).map(|config| &config.database);
-        let dialect = database.map_or(Dialect::Postgres, Database::dialect);
-        let query = section.required("query", "\"select id, name from products\"", |value| {
-            Query::parse(text(value)?, dialect)
-        });
-        let key = section.required("key", "\"product:{id}\"", |value| self.key(value));
-        let kind = if section.has("type") { None } else { Some(Type::Keys(KeyType::String)) };
-        let kind = section.optional("type", parse_type).or(kind);
+        let proxy = || (Job::proxy_of(name), Job::proxy_of(name));
+        let (cache, cache_address) =
+            if has_cache { places.first().cloned().unwrap_or_default() } else { proxy() };
+        let key = match has_cache {
+            true => section.required("key", "\"product:{id}\"", |value| self.key(value)),
+            false => pages.as_ref().map(|pages| pages.shape.clone()),
+        };
         let filter = Some(filter::read(section)).filter(|_| kind == Some(Type::Bloom));
         let value = section.optional("value", |value| text(value)?.parse());
         let score = section.optional("score", column);
         let omit = section.optional("omit", texts).unwrap_or_default();
         let tags =
             section.optional("tags", |value| texts(value)?.iter().map(|tag| tag.parse()).collect());
-        let expiry = expiry(section, filter.is_some());
+        let expiry = expiry(section, filter.is_some() || !has_cache);
         let lookup = lookup::read(section, key.as_ref(), dialect, self.namespace);
         let backup = lookup::backup(section, key.as_ref(), expiry, |value| self.key(value));
         let method = tracking::read(section, dialect);
@@ -119,7 +159,8 @@ impl<'a> Reader<'a> {
                 self.claim_shape(section, setting, name, address.clone(), key)
             });
         }
-        self.other_caches
+        self.gathered
+            .other_caches
             .extend((places.len() > 1).then(|| (name.to_owned(), places[1..].to_vec())));
 
         // A mistake elsewhere must not hide a missing column, so the job is put together from
@@ -127,12 +168,13 @@ impl<'a> Reader<'a> {
         let mut job = Job {
             name: name.to_owned(),
             family: name.to_owned(),
-            copies: places.len(),
-            source: source.map(|(name, _)| name.clone()).unwrap_or_default(),
+            copies: places.len().max(1),
+            source,
             cache,
-            source_address: database.map(Database::identity).unwrap_or_default(),
+            source_address: endpoint.map(Endpoint::identity).unwrap_or_default(),
             cache_address,
-            query: query?,
+            input: input?,
+            pages: if kind == Some(Type::Url) { Some(pages?.into()) } else { None },
             key: key?,
             key_type: if let Some(Type::Keys(key_type)) = kind {
                 key_type
@@ -158,24 +200,52 @@ impl<'a> Reader<'a> {
             prune,
             hold,
         };
-        job.tracking = method.map(|method| tracking::settle(section, method, &job, dialect).into());
+        input::settle(&mut job, copies_folder(self.folders[1], name));
+        job.tracking = method
+            .zip(job.input.query())
+            .map(|(method, query)| tracking::settle(section, method, &job, query, dialect).into());
+        let columns = job.input.columns();
         for (name, _) in
             caches.iter().filter(|(_, config)| matches!(config, Some(CacheConfig::Memcached(_))))
         {
             MemcachedPool::check_job(section, name, &job);
         }
-        if let Some(Err(mismatches)) = job.query.columns().map(|all| Renderer::bind(&job, all)) {
+        if let Some(Err(mismatches)) = columns.as_ref().map(|all| Renderer::bind(&job, all)) {
             for mismatch in mismatches {
                 section.report(Level::Error, mismatch.setting, mismatch.error);
             }
         }
         let looked_up = job.lookup.as_ref().and_then(|lookup| lookup.query.blank().columns());
         if let Some(Err(error)) =
-            job.query.columns().zip(looked_up).map(|(all, one)| same_columns(all, one))
+            columns.as_ref().zip(looked_up).map(|(all, one)| same_columns(all, one))
         {
             section.report(Level::Error, "lookup", error);
         }
         Some(job)
+    }
+
+    /// The job's source, with its settings if those are valid. A sitemap's URL is enough to tell.
+    fn source(
+        &mut self,
+        section: &mut Section,
+        sitemap: Option<&Result<Url, String>>,
+    ) -> Option<(String, Option<SourceConfig>)> {
+        let url = match sitemap {
+            _ if section.has("source") || !section.has("sitemap") => None,
+            Some(typed) => typed.as_ref().ok(),
+            None => return None,
+        };
+        let Some(url) = url else { return choose(section, "source", self.sources).pop().cloned() };
+        let is_there = |config: &SourceConfig| {
+            config.endpoint.site().is_some_and(|site| host_of(&site.url) == host_of(url))
+        };
+        let defined = self.sources.iter().find(|(_, config)| config.as_ref().is_some_and(is_there));
+        defined.cloned().or_else(|| {
+            let (name, config) =
+                (url.origin().ascii_serialization(), SourceConfig::implied_by(url)?);
+            self.gathered.implied.insert(name.clone(), config.clone());
+            Some((name, Some(config)))
+        })
     }
 
     fn key(&self, value: &Value) -> Result<Template> {
@@ -212,6 +282,10 @@ impl<'a> Reader<'a> {
             );
         }
     }
+}
+
+pub(super) fn copies_folder(own_folder: &Path, job: &str) -> PathBuf {
+    own_folder.join("pages").join(format!("{job}.d"))
 }
 
 /// Each of `jobs`, followed by a copy for each of its `other_caches`. A copy goes by those that
@@ -281,9 +355,9 @@ fn choose<'a, T>(
     }
 }
 
-/// A filter need not say, and then never expires.
-fn expiry(section: &mut Section, is_filter: bool) -> Option<Expiry> {
-    if !is_filter {
+/// A job that `may_be_silent` need not say, and then its keys never expire.
+fn expiry(section: &mut Section, may_be_silent: bool) -> Option<Expiry> {
+    if !may_be_silent {
         section.demand("ttl", "\"1h\", or \"never\"");
     }
     let ttl = section.optional("ttl", |value| {
@@ -293,7 +367,7 @@ fn expiry(section: &mut Section, is_filter: bool) -> Option<Expiry> {
         }
         duration::or_word("never", duration::positive, value)
     });
-    let ttl = ttl.or((is_filter && !section.has("ttl")).then_some(None));
+    let ttl = ttl.or((may_be_silent && !section.has("ttl")).then_some(None));
     let jitter = section.optional("jitter", |value| {
         let percent = value.as_str().and_then(|text| text.trim().strip_suffix('%'));
         match percent.and_then(|number| number.trim().parse::<f64>().ok()) {
@@ -339,53 +413,6 @@ fn warn_of_slips(section: &Section, key: Option<&Template>, value: Option<&Templ
             format!("for a column, write {{{word}}}"),
         );
     }
-}
-
-/// A job's `type`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Type {
-    Keys(KeyType),
-    Bloom,
-}
-
-/// Refuses the settings that a job of this `kind` would ignore, and asks for those that it needs.
-fn check_type(section: &Section, kind: Type) {
-    let refuse = |keys: &[&str], why: &str, help: &str| {
-        for key in keys.iter().filter(|key| section.has(key)) {
-            section.error(key, Error::permanent(why).help(help));
-        }
-    };
-    match kind {
-        Type::Keys(KeyType::Zset) => section.demand("score", "\"column\""),
-        _ => refuse(&["score"], "is only for sorted sets", "remove it, or set type = \"zset\""),
-    }
-    match kind {
-        Type::Bloom => {
-            refuse(&["omit", "tags", "lookup", "backup"], "is not for filters", "remove it")
-        }
-        _ => refuse(&filter::SETTINGS, "is only for filters", "remove it, or set type = \"bloom\""),
-    }
-    if kind == Type::Keys(KeyType::Hash) {
-        refuse(&["value"], "is not for hashes", "choose the fields in the query, or with `omit`");
-    } else if section.has("value") {
-        refuse(&["omit"], "does nothing beside `value`", "keep one");
-    }
-    if kind != Type::Keys(KeyType::String) {
-        refuse(&["missing_value"], "is only for strings", "remove it");
-    }
-}
-
-fn parse_type(value: &Value) -> Result<Type> {
-    let typed = text(value)?.trim();
-    let mut all = KeyType::ALL
-        .map(|it| (it.name(), Type::Keys(it)))
-        .into_iter()
-        .chain([("bloom", Type::Bloom)]);
-    let names = Vec::from_iter(all.clone().map(|(name, _)| name)).join(", ");
-    all.find_map(|(name, kind)| name.eq_ignore_ascii_case(typed).then_some(kind)).ok_or_else(|| {
-        Error::permanent(format!("is `{typed}`, which is no type"))
-            .help(format!("the types are {names}"))
-    })
 }
 
 /// A column's name, with or without the braces that it has in a template.

@@ -9,14 +9,18 @@ mod duration;
 mod endpoint;
 mod file;
 mod filter;
+mod input;
 mod job;
+mod kind;
 mod lookup;
 mod order;
+mod pages;
 mod problem;
 mod schedule;
 mod secret;
 mod section;
 mod tracking;
+mod web;
 mod webhook;
 
 use std::collections::{BTreeMap, HashMap};
@@ -26,13 +30,13 @@ use std::sync::Arc;
 pub use admin::{AdminConfig, Identity, Token};
 pub use cache::{CacheConfig, Hashing, HostPort, MemcachedPool, Sentinels};
 pub use duration::parse as parse_duration;
-pub use endpoint::{Address, Database, Limits, Login, Server, SourceConfig, StateConfig};
+pub use endpoint::{Address, Endpoint, Limits, Login, Server, SourceConfig, StateConfig};
 pub use file::locate;
 pub use problem::{Level, Location, Problem};
 pub use schedule::parse_time;
 pub use webhook::WebhookConfig;
 
-use crate::model::{Error, Job, Result, Time, Twin};
+use crate::model::{Error, HostLimits, Job, Result, Time, Twin, host_of};
 use file::File;
 use problem::Problems;
 use section::{Section, count, text};
@@ -49,6 +53,8 @@ pub struct Catalog {
     pub admin: AdminConfig,
     pub sources: BTreeMap<String, SourceConfig>,
     pub caches: BTreeMap<String, CacheConfig>,
+    /// The web hosts for which a source or a job sets limits.
+    pub hosts: BTreeMap<String, HostLimits>,
     pub webhooks: BTreeMap<String, WebhookConfig>,
     /// In the order of their files. One with several caches is here as a copy for each.
     pub jobs: Vec<Arc<Job>>,
@@ -77,14 +83,19 @@ impl Catalog {
         let state = StateConfig::read(main, folder);
         let namespace = main.optional("namespace", namespace).unwrap_or_else(|| "preheat".into());
         let max_concurrent_runs = main.optional("max_concurrent_runs", count).unwrap_or(8);
+        let own_folder = state.folder(folder);
         let admin = AdminConfig::read(main, folder, &state);
 
         let sources = Section::each(&mut tops, "sources", |_, s| SourceConfig::read(s, folder));
         let caches = Section::each(&mut tops, "caches", |_, s| CacheConfig::read(s, folder));
         let webhooks = Section::each(&mut tops, "webhooks", |_, s| WebhookConfig::read(s, folder));
-        let mut reader = job::Reader::new(&sources, &caches, &namespace, now);
+        let mut reader =
+            job::Reader::new(&sources, &caches, &namespace, [folder, &own_folder], now);
         let mut jobs = Section::each(&mut tops, "jobs", |name, section| reader.read(name, section));
-        let other_caches = reader.into_other_caches();
+        let job::Gathered { other_caches, implied, mut hosts } = reader.finish();
+        let sources = BTreeMap::from_iter(implied.into_iter().chain(valid(sources)));
+        let sites = sources.values().filter_map(|source| source.endpoint.site());
+        hosts.extend(sites.map(|site| (host_of(&site.url).to_owned(), site.terms.limits)));
         if jobs.is_empty() {
             let error = Error::permanent("no job is defined")
                 .help("add a [jobs.NAME] table here, or in a .toml file in jobs/ beside this one");
@@ -116,7 +127,11 @@ impl Catalog {
             max_concurrent_runs,
             admin,
             webhooks: valid(webhooks).collect(),
-            sources: valid(sources).collect(),
+            sources,
+            hosts: hosts.into_iter().fold(BTreeMap::new(), |mut all, (host, limits)| {
+                all.entry(host).and_modify(|known| *known = limits.and(*known)).or_insert(limits);
+                all
+            }),
             caches: valid(caches).collect(),
             jobs: job::with_copies(valid(jobs).map(|(_, job)| job).collect(), &other_caches),
             warnings,
@@ -159,6 +174,19 @@ impl Catalog {
     /// Each job once, as its copy for its first cache.
     pub fn first_copies(&self) -> impl Iterator<Item = &Arc<Job>> {
         self.jobs.iter().filter(|job| job.is_first_copy())
+    }
+
+    /// Whether `name` is that of a cache, or of a proxy that a job purges.
+    pub fn is_purged_at(&self, name: &str) -> bool {
+        let has_proxy =
+            |job: &&Arc<Job>| job.pages.as_ref().is_some_and(|pages| pages.purge.is_some());
+        self.caches.contains_key(name)
+            || self.jobs.iter().filter(has_proxy).any(|job| Job::proxy_of(&job.family) == name)
+    }
+
+    /// Where the job of this `name` keeps copies of its source's pages.
+    pub fn copies_folder(&self, name: &str) -> PathBuf {
+        job::copies_folder(&self.state.folder(self.path.parent().unwrap_or(Path::new(""))), name)
     }
 
     /// What tells the data of one of its caches from any other's.

@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::file::read_text;
 use super::section::{Section, Value, text};
-use crate::model::{Error, Result, Retry};
+use crate::model::{Error, Result, Retry, Template};
 
 /// A setting and its `_file` twin.
 pub(super) type Twins = [&'static str; 2];
@@ -45,6 +45,11 @@ fn out_of_reach(error: Error) -> Error {
 /// Puts the environment's value in place of each `${NAME}`. `$${` stands for `${` itself.
 pub(super) fn expand(text: &str) -> Result<String> {
     expand_with(text, |name| std::env::var(name).ok())
+}
+
+/// As [`expand`], for the text of a template. No brace in a variable makes a hole.
+pub(super) fn expand_for_template(text: &str) -> Result<String> {
+    expand_with(text, |name| std::env::var(name).ok().map(|value| Template::quote(&value)))
 }
 
 fn expand_with(mut rest: &str, variable: impl Fn(&str) -> Option<String>) -> Result<String> {

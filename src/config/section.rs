@@ -156,6 +156,15 @@ impl<'a> Section<'a> {
         self.table.contains_key(key)
     }
 
+    pub fn has_table(&self, key: &str) -> bool {
+        self.table.get(key).is_some_and(|value| value.get_ref().is_table())
+    }
+
+    /// Has `keys` count as known, where another mistake is reported in their place.
+    pub fn pass_over(&mut self, keys: &[&'static str]) {
+        self.asked.extend(keys);
+    }
+
     /// Reports `error`, whose message follows the name `key`.
     pub fn error(&self, key: &str, mut error: Error) {
         error.message = format!("`{key}` {}", error.message);

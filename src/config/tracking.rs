@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::section::{Section, Value, text};
 use super::{Level, duration};
 use crate::model::{
-    Cursor, Dialect, Error, Expiry, Followed, Job, Lineage, Method, Result, Rivalry, Route,
+    Cursor, Dialect, Error, Expiry, Followed, Job, Lineage, Method, Query, Result, Rivalry, Route,
     Schedule, Span, TableName, Template, Tracking, columns_named,
 };
 
@@ -78,18 +78,22 @@ fn entry(value: &Value) -> Result<Entry> {
 }
 
 /// Works out from the rest of `job` how a changed row leads to a key.
-pub(super) fn settle(section: &Section, typed: Typed, job: &Job, dialect: Dialect) -> Tracking {
-    let lineage = Lineage::of(&job.query, dialect);
+pub(super) fn settle(
+    section: &Section,
+    typed: Typed,
+    job: &Job,
+    query: &Query,
+    dialect: Dialect,
+) -> Tracking {
+    let lineage = Lineage::of(query, dialect);
     // What a row stands for: a key, or a filter's item.
     let name = match job.filter {
-        Some(_) => {
-            job.value.clone().or_else(|| Some(Template::bare(job.query.columns()?.first()?)))
-        }
+        Some(_) => job.value.clone().or_else(|| Some(Template::bare(query.columns()?.first()?))),
         None => Some(job.key.clone()),
     };
     let columns = name.as_ref().map_or(&[][..], Template::columns);
-    let can_narrow = (job.filter.is_some() || !columns.is_empty())
-        && job.query.can_narrow(dialect, job.key_type);
+    let can_narrow =
+        (job.filter.is_some() || !columns.is_empty()) && query.can_narrow(dialect, job.key_type);
     let span = match lineage.rivalry(columns) {
         Rivalry::None if can_narrow => Span::Key,
         Rivalry::None | Rivalry::ForPlaces if job.lookup.is_some() => Span::CachedKey,
@@ -98,7 +102,7 @@ pub(super) fn settle(section: &Section, typed: Typed, job: &Job, dialect: Dialec
     let entries = match typed {
         Typed::Follow(entries) => entries,
         Typed::Cursor(cursor) => {
-            check_cursor(section, &cursor, job);
+            check_cursor(section, &cursor, job, query);
             return Tracking { method: Method::Cursor(cursor), span };
         }
     };
@@ -139,14 +143,14 @@ pub(super) fn settle(section: &Section, typed: Typed, job: &Job, dialect: Dialec
     Tracking { method: Method::Follow { tables: followed.collect(), others }, span }
 }
 
-fn check_cursor(section: &Section, cursor: &Cursor, job: &Job) {
-    if !job.query.can_nest() {
+fn check_cursor(section: &Section, cursor: &Cursor, job: &Job, query: &Query) {
+    if !query.can_nest() {
         section.error(
             "cursor",
             Error::permanent("needs a `query` that is a SELECT").help("write one"),
         );
     }
-    if let Some(Err(error)) = job.query.columns().map(|all| cursor.place(all)) {
+    if let Some(Err(error)) = query.columns().map(|all| cursor.place(all)) {
         section.report(Level::Error, "cursor", error);
     }
     if matches!(job.schedule, Schedule::AsNeeded)

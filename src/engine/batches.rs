@@ -6,6 +6,7 @@ use futures_util::Stream;
 
 use super::groups::Groups;
 use super::index::Sighting;
+use super::pages::Listing;
 use super::refresh::{Known, Refresh};
 use crate::model::{Backup, Entries, Error, Expiry, Renderer, Result, Rows, Ttl};
 use crate::source::Reading;
@@ -46,6 +47,14 @@ impl Batch {
         }
     }
 
+    /// Some of its keys with other values. Those are the `entries`, which were at `indices` here.
+    pub fn with_values(&self, mut entries: Entries, indices: &[usize]) -> Self {
+        entries.tags = self.entries.tags.clone();
+        let new = (0..indices.len()).filter(|at| self.new.binary_search(&indices[*at]).is_ok());
+        let ordinal = self.ordinal + indices.first().map_or(0, |first| *first as u64);
+        Self { entries, new: new.collect(), new_tags: Vec::new(), ordinal, ..*self }
+    }
+
     pub fn new_tags(&self) -> impl Iterator<Item = &[u8]> {
         self.new_tags.iter().map(|&index| self.entries.tags.get(index))
     }
@@ -55,7 +64,7 @@ impl Batch {
     }
 }
 
-pub(super) struct Batches<'a> {
+pub(super) struct Batches<'a, 'l> {
     refresh: &'a Refresh<'a>,
     renderer: &'a Renderer,
     /// `None` once the source has confirmed the end.
@@ -63,13 +72,15 @@ pub(super) struct Batches<'a> {
     known: &'a mut Known,
     /// A collection's rows, which may come in any order, so that none is whole before the end.
     groups: Option<Groups>,
+    /// For a URL job.
+    listing: Option<&'a mut Listing<'l>>,
     filling: Entries,
     full: VecDeque<Entries>,
     own_prefix: String,
     seed: u64,
 }
 
-impl<'a> Batches<'a> {
+impl<'a, 'l> Batches<'a, 'l> {
     pub fn new(
         refresh: &'a Refresh<'a>,
         renderer: &'a Renderer,
@@ -85,11 +96,16 @@ impl<'a> Batches<'a> {
             groups: key_type
                 .is_collection()
                 .then(|| Groups::new(key_type, !refresh.job.tags.is_empty())),
+            listing: None,
             filling: Entries::default(),
             full: VecDeque::new(),
             own_prefix: refresh.catalog.own_prefix(),
             seed: fastrand::u64(..),
         }
+    }
+
+    pub fn of(self, listing: &'a mut Listing<'l>) -> Self {
+        Self { listing: Some(listing), ..self }
     }
 
     pub fn into_stream(self) -> impl Stream<Item = Result<Batch>> {
@@ -130,7 +146,9 @@ impl<'a> Batches<'a> {
             _ => true,
         };
         for row in rows.iter() {
-            if !self.renderer.render(row, &mut wanted, &mut self.filling)? {
+            let is_listed =
+                self.listing.as_mut().is_none_or(|listing| listing.admits(self.renderer, row));
+            if !is_listed || !self.renderer.render(row, &mut wanted, &mut self.filling)? {
                 skipped += 1;
             } else if let Some(groups) = &mut self.groups {
                 groups.add(self.filling.get(0), &self.filling.tags)?;
@@ -138,6 +156,10 @@ impl<'a> Batches<'a> {
             } else if self.filling.is_full() {
                 self.full.push_back(self.filling.take());
             }
+        }
+        if self.listing.is_some() && !self.filling.is_empty() {
+            // Its pages need not wait for the rest of the list.
+            self.full.push_back(std::mem::take(&mut self.filling));
         }
         self.refresh.counts.send_modify(|counts| {
             counts.rows += rows.iter().len() as u64;

@@ -63,7 +63,7 @@ impl From<Logged> for PurgeRecord {
 
 impl Engine {
     pub async fn explain(&self, state: &State, key: &str) -> Result<Explanation> {
-        let fitting = self.catalog.jobs.iter().filter(|job| job.key.could_make(key.as_bytes()));
+        let fitting = self.catalog.jobs.iter().filter(|job| job.could_make(key));
         let job = fitting.max_by_key(|job| job.key.fixed_length());
         let job = job.and_then(|job| self.readiest(&job.family));
         let mut ttl = None;
@@ -72,7 +72,7 @@ impl Engine {
         {
             ttl = ttl.or(cache.ttl(key.as_bytes()).await?);
         }
-        let comparison = match job.filter(|job| job.filter.is_none()) {
+        let comparison = match job.filter(|job| job.filter.is_none() && job.has_cache()) {
             Some(job) => Some(self.compare_one(job, key).await),
             None => None,
         };
@@ -120,7 +120,12 @@ impl Engine {
 
 async fn last_purge(state: &State, job: Option<&Job>, key: &str) -> Result<Option<PurgeRecord>> {
     let covers = |logged: &Logged| match (&logged.purge.selector, job) {
-        (Selector::Keys(keys), _) => keys.iter().any(|purged| purged == key),
+        (Selector::Keys(keys) | Selector::Urls(keys), _)
+            if keys.iter().any(|purged| purged == key) =>
+        {
+            true
+        }
+        (Selector::Keys(_), _) => false,
         (Selector::Prefix(prefix), _) => key.starts_with(prefix),
         (_, None) => {
             logged.purge.template.as_ref().is_some_and(|template| template.claims(key.as_bytes()))

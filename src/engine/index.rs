@@ -122,6 +122,21 @@ impl Index {
         sighting
     }
 
+    /// Takes back the sighting of a key that the ledger has.
+    pub fn unsee(&mut self, key: &[u8]) {
+        if let Entry::Occupied(slot) = self.entry(self.hash(key)) {
+            *slot.into_mut() &= !SEEN;
+            self.seen -= 1;
+        }
+    }
+
+    /// Likewise of one that it lacks.
+    pub fn forget_new(&mut self, key: &[u8]) {
+        if self.remove(key) {
+            (self.seen, self.new) = (self.seen - 1, self.new - 1);
+        }
+    }
+
     /// Whether `key` is in the ledger and the source did not call for it. It says so only once.
     pub fn claim_unseen(&mut self, key: &[u8]) -> bool {
         match self.entry(self.hash(key)) {

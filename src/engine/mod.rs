@@ -11,6 +11,7 @@ mod guard;
 mod index;
 mod ledger;
 mod lookup;
+mod pages;
 mod plan;
 mod prune;
 mod purge;
@@ -22,6 +23,7 @@ mod scratch;
 mod session;
 mod tail;
 mod verify;
+mod visit;
 mod watch;
 mod writer;
 
@@ -44,6 +46,7 @@ pub use watch::{Standing, Watch};
 
 use crate::cache::Cache;
 use crate::config::Catalog;
+use crate::http::Web;
 use crate::model::{Job, Pause, Time};
 use crate::source::{Company, Source};
 use crate::state::JobRecord;
@@ -55,6 +58,7 @@ pub struct Engine {
     caches: HashMap<String, Arc<Cache>>,
     watches: HashMap<String, Arc<Mutex<Watch>>>,
     tracked: changes::Tracked,
+    web: Arc<Web>,
 }
 
 impl Engine {
@@ -70,9 +74,11 @@ impl Engine {
     fn after(old: Option<&Self>, catalog: Catalog) -> Arc<Self> {
         let (mut sources, mut caches, mut watches) =
             (BTreeMap::new(), HashMap::new(), HashMap::new());
+        let web = old.map_or_else(Arc::default, |old| old.web.clone());
+        Web::configure(&web, &catalog.hosts);
         for (name, config) in &catalog.sources {
             let before = old.and_then(|old| old.sources.get(name));
-            sources.insert(name.clone(), Source::new(name, config, before));
+            sources.insert(name.clone(), Source::new(name, config, &web, before));
         }
         for (name, config) in &catalog.caches {
             let (cache, watch) =
@@ -84,7 +90,7 @@ impl Engine {
             watches.insert(name.clone(), watch);
         }
         let tracked = changes::Tracked::new(&catalog, old.map(|old| &old.tracked));
-        Arc::new(Self { catalog, sources, caches, watches, tracked })
+        Arc::new(Self { catalog, sources, caches, watches, tracked, web })
     }
 
     /// Call before the process ends.
@@ -105,6 +111,11 @@ impl Engine {
         &self.sources[&job.source]
     }
 
+    /// That of one of the catalog's jobs.
+    fn cache(&self, job: &Job) -> &Cache {
+        self.caches.get(&job.cache).map_or(&Cache::Absent, |cache| cache)
+    }
+
     /// Whether the job, which has this `record`, or its source is paused now.
     fn is_paused(&self, job: &Job, record: &JobRecord) -> bool {
         record
@@ -115,8 +126,10 @@ impl Engine {
 
     /// Whether one of the catalog's caches is known not to answer, or not in good time.
     fn is_slow(&self, cache: &str) -> bool {
-        let watch = self.watches[cache].lock();
-        watch.standing.is_down() || watch.is_slow
+        self.watches
+            .get(cache)
+            .map(|watch| watch.lock())
+            .is_some_and(|watch| watch.standing.is_down() || watch.is_slow)
     }
 
     /// Of the copies that `name` stands for, the first whose cache answers and is up to date, or
@@ -164,11 +177,11 @@ impl Engine {
 
     /// What is known of one of the catalog's caches.
     pub fn watched(&self, cache: &str) -> Watch {
-        self.watches[cache].lock().clone()
+        self.watches.get(cache).map(|watch| watch.lock().clone()).unwrap_or_default()
     }
 
     pub fn standing(&self, cache: &str) -> Standing {
-        self.watches[cache].lock().standing
+        self.watches.get(cache).map_or(Standing::Unknown, |watch| watch.lock().standing)
     }
 
     /// Each source's and cache's pause and last recovery, for telling whether any has changed.
@@ -180,6 +193,9 @@ impl Engine {
 
     /// When the job's source or cache last came back.
     pub fn recovered(&self, job: &Job) -> Option<Time> {
-        self.source(job).breaker().recovered.max(self.watches[&job.cache].lock().recovered)
+        self.source(job)
+            .breaker()
+            .recovered
+            .max(self.watches.get(&job.cache).and_then(|watch| watch.lock().recovered))
     }
 }

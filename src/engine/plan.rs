@@ -62,10 +62,13 @@ impl Engine {
     ) -> Plan {
         let began = Instant::now();
         let mut report = Report::running(job, request.trigger, Utc::now());
-        let (cache, mut memory) = (&self.caches[&job.cache], None);
-        let preview = Preview::new(examples);
-        let mut reading =
-            self.source(job).read_with(self.company(job), &job.query, Freshness::MayLag);
+        let (cache, mut memory) = (self.cache(job), None);
+        let (preview, visits) = (Preview::new(examples), Mutex::default());
+        let mut reading = self.source(job).read_with(
+            self.company(job),
+            &job.input.without_copies(),
+            Freshness::MayLag,
+        );
 
         let previewing = async {
             memory = cache.memory().await?;
@@ -85,13 +88,14 @@ impl Engine {
                 Effect::Preview(&preview),
                 &request.counts,
             );
-            let refresh = Refresh { force: request.force, ..refresh };
+            let refresh = Refresh { force: request.force, visits: Some(&visits), ..refresh };
             let keys = refresh.log(Book::Keys).load().await?;
             refresh.perform(&mut reading, Known { keys, ..Known::nothing() }).await
         };
         let ending = bounded(job, &request.cancel, previewing).await;
         reading.close().await;
         conclude(job, &mut report, ending.as_ref(), *request.counts.borrow(), began);
+        report.pages = job.pages.as_ref().map(|_| visits.into_inner());
         let (need, diff) = preview.found.into_inner();
         Plan { report, memory: Need { cache: memory, ..need }, diff }
     }
@@ -147,10 +151,19 @@ impl Preview {
     }
 
     pub fn note_removals(&self, keys: &[&[u8]]) {
+        self.note_keys(Action::Remove, keys.iter().copied());
+    }
+
+    /// Notes URLs that no run has requested yet.
+    pub fn note_urls<'a>(&self, urls: impl Iterator<Item = &'a [u8]>) {
+        self.note_keys(Action::Create, urls);
+    }
+
+    fn note_keys<'a>(&self, action: Action, keys: impl Iterator<Item = &'a [u8]>) {
         let (_, diff) = &mut *self.found.lock();
         let room = self.examples.saturating_sub(diff.len());
-        diff.extend(keys.iter().take(room).map(|key| Difference {
-            action: Action::Remove,
+        diff.extend(keys.take(room).map(|key| Difference {
+            action,
             key: String::from_utf8_lossy(key).into(),
             old: None,
             new: None,

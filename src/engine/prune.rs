@@ -17,30 +17,31 @@ enum Fate {
     Remove,
     /// They wait for a hold to end, and must not expire meanwhile.
     Hold,
-    /// The job does not prune. The ledger keeps them until the cache has lost them.
+    /// The job does not prune, or cannot this time. The ledger keeps them until the cache has lost them.
     Leave,
 }
 
 /// Call only after a complete read.
 pub(super) async fn prune(
     refresh: &Refresh<'_>,
-    Known { mut keys, tags, sample, mut left_behind, .. }: Known,
+    Known { mut keys, tags, sample, mut left_behind, has_gap, .. }: Known,
 ) -> Result<Refreshed> {
     let job = refresh.job;
+    let prunes = job.prune && !has_gap;
     let removal = Removal {
         had: keys.len() - keys.new_keys(),
         gone: keys.len() - keys.seen(),
         started: refresh.started,
     };
     let hold = match removal.verdict(job.hold, refresh.history, |key| keys.has_seen(key)) {
-        _ if refresh.force || !job.prune => None,
+        _ if refresh.force || !prunes || !job.has_cache() => None,
         Verdict::Proceed => None,
         Verdict::KeepWaiting => refresh.history.hold.clone(),
         Verdict::BeginWaiting => Some(Hold::new(Utc::now(), sample.keys().iter())),
     };
     let fate = match hold {
         Some(_) => Fate::Hold,
-        None if job.prune => Fate::Remove,
+        None if prunes => Fate::Remove,
         None => Fate::Leave,
     };
 
@@ -76,7 +77,7 @@ async fn sweep(
     }
     dropped.extend(stream::iter(batches).buffer_unordered(LANES).try_concat().await?);
     if let Effect::Write(writer) = refresh.effect {
-        if fate != Fate::Remove && !refresh.job.tags.is_empty() {
+        if fate != Fate::Remove && refresh.job.is_tagged() {
             others.iter().for_each(|key| _ = left_behind.insert(key));
             dropped.iter().for_each(|key| _ = left_behind.remove(key));
         }
@@ -110,6 +111,9 @@ async fn settle<'a>(refresh: &Refresh<'_>, fate: Fate, keys: &[&'a [u8]]) -> Res
     match (refresh.effect, fate) {
         (Effect::Preview(_), Fate::Leave) => {}
         (Effect::Preview(preview), _) => preview.note_removals(keys),
+        // A proxy is left to expire its pages.
+        (Effect::Write(_), Fate::Remove) if !job.has_cache() => lost = keys.to_vec(),
+        (Effect::Write(_), Fate::Leave) if !job.has_cache() => {}
         (Effect::Write(writer), Fate::Remove) => {
             lost = writer.remove(keys).await?;
             affected = lost.len();

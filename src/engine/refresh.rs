@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use futures_util::TryStreamExt;
 use hashbrown::HashSet;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::Engine;
@@ -21,9 +22,10 @@ use super::prune::prune;
 use super::writer::{Target, Writer};
 use crate::cache::{Cache, Care, Pace, Survey};
 use crate::config::Catalog;
+use crate::http::Web;
 use crate::model::{
-    Counts, Error, Expiry, FilterReport, Found, History, Hold, Job, Lookup, Purged, Renderer,
-    Result, Retry, Sample, Time, Ttl, foreign_shape,
+    Counts, Error, Expiry, FilterReport, Found, History, Hold, Job, Lookup, PageReport, Purged,
+    Renderer, Result, Retry, Sample, Time, Ttl, foreign_shape,
 };
 use crate::source::{Narrowing, Reading, Source};
 use crate::state::{Book, State};
@@ -37,6 +39,7 @@ pub(super) struct Refresh<'a> {
     pub catalog: &'a Catalog,
     pub cache: &'a Cache,
     pub source: &'a Source,
+    pub web: &'a Web,
     /// Only a plan can be without.
     pub state: Option<&'a State>,
     pub history: &'a History,
@@ -52,6 +55,8 @@ pub(super) struct Refresh<'a> {
     pub replaced: Option<&'a Purged>,
     pub effect: Effect<'a>,
     pub counts: &'a watch::Sender<Counts>,
+    /// Where a URL job's requests are counted, if anyone asks.
+    pub visits: Option<&'a Mutex<PageReport>>,
     pub pace: Pace,
 }
 
@@ -71,6 +76,8 @@ pub(super) struct Known {
     pub left_behind: Index,
     /// Of a narrowed read: some keys that it had rows of and was not asked for.
     pub strays: HashSet<Vec<u8>>,
+    /// Part of the source could not be read, so a key that was not met may yet be called for.
+    pub has_gap: bool,
 }
 
 /// What a complete refresh leaves.
@@ -91,6 +98,7 @@ impl Known {
             sample: Sample::of(64),
             left_behind: Index::new(),
             strays: HashSet::new(),
+            has_gap: false,
         }
     }
 }
@@ -105,8 +113,7 @@ impl<'a> Refresh<'a> {
         effect: Effect<'a>,
         counts: &'a watch::Sender<Counts>,
     ) -> Self {
-        let (catalog, cache, started) =
-            (&engine.catalog, &engine.caches[&job.cache], chrono::Utc::now());
+        let (catalog, cache, started) = (&engine.catalog, engine.cache(job), chrono::Utc::now());
         Self {
             job,
             catalog,
@@ -116,6 +123,8 @@ impl<'a> Refresh<'a> {
             started,
             outlive: None,
             source: engine.source(job),
+            web: &engine.web,
+            visits: None,
             force: false,
             renews: true,
             only: None,
@@ -141,7 +150,7 @@ impl<'a> Refresh<'a> {
     pub fn read_only(&self, keys: &Keys, lookup: Option<&Lookup>) -> Reading {
         let (query, narrowing) =
             Narrowing::to_keys(self.job, lookup, keys.keys().map(Vec::as_slice));
-        self.source.read_narrowed(query, narrowing)
+        self.source.read_narrowed(&query, narrowing)
     }
 
     /// Starts `reading`, and binds the job's templates to its columns.
@@ -157,6 +166,9 @@ impl<'a> Refresh<'a> {
         known: &mut Known,
         survey: &Survey,
     ) -> Result<()> {
+        if let Some(pages) = &self.job.pages {
+            return Box::pin(self.load_pages(pages, reading, known, survey)).await;
+        }
         let renderer = self.renderer(reading).await?;
         // A key or a value that Memcached cannot hold leaves no other batch stale.
         let (goes_on, refusal) =
@@ -182,7 +194,12 @@ impl<'a> Refresh<'a> {
         Ok(())
     }
 
-    async fn reconcile(&self, batch: Batch, renderer: &Renderer, survey: &Survey) -> Result<()> {
+    pub async fn reconcile(
+        &self,
+        batch: Batch,
+        renderer: &Renderer,
+        survey: &Survey,
+    ) -> Result<()> {
         let mut found = self.compare(&batch, renderer, survey).await?;
         let mut purged = HashSet::new();
         match self.effect {

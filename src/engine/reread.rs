@@ -194,6 +194,8 @@ impl Session<'_> {
         let mut uncached = Keys::new();
         if self.job.filter.is_some() {
             return self.add_items(writer, keys).await;
+        } else if let Some(pages) = self.job.pages.as_ref().filter(|pages| !pages.is_stored) {
+            return self.warm_again(pages, keys).await;
         } else if let Some(lookup) = &self.job.lookup {
             writer.drop_served(lookup, keys).await?;
             for key in asked.iter() {

@@ -68,8 +68,9 @@ impl Engine {
             (ending.as_ref().map(|(all, _)| all), ending.as_ref().ok().map(|it| it.1));
         conclude(job, &mut report, outcome, *request.counts.borrow(), began);
 
+        report.pages = job.pages.as_ref().map(|_| session.visits.lock().clone());
         let was_cut_off = report.status == Status::Failed && report.counts.created > 0;
-        let overflowed = was_cut_off && self.caches[&job.cache].is_crowded().await == Ok(true);
+        let overflowed = was_cut_off && self.cache(job).is_crowded().await == Ok(true);
         let history = session.remember(&report, outcome, overflowed);
         let sample = outcome.ok().and_then(|all| Some(all.sample.as_ref()?.keys()));
         if let Err(error) = session.close(history, Some(&mut report), sample, stamp).await {
@@ -90,7 +91,7 @@ impl Session<'_> {
         started: Time,
         reading: &mut Option<Reading>,
     ) -> Result<(Refreshed, Stamp)> {
-        let cache = &self.engine.caches[&self.job.cache];
+        let cache = self.engine.cache(self.job);
         // If it tried until the cache is back, it would overtake the jobs that failed before it.
         if let (Some(error), false) =
             (self.engine.watched(&self.job.cache).error, request.trigger == Trigger::Manual)
@@ -134,6 +135,7 @@ impl Session<'_> {
             );
             request.counts.send_replace(Counts::default());
             self.incomplete.store(false, Ordering::Relaxed);
+            *self.visits.lock() = Default::default();
             company.copies = 1;
         }
     }
@@ -157,7 +159,7 @@ impl Session<'_> {
             guard.distrust_replica().await?;
         }
         let freshness = if may_lag { Freshness::MayLag } else { Freshness::Latest };
-        let reading = reading.insert(source.read_with(company, &self.job.query, freshness));
+        let reading = reading.insert(source.read_with(company, &self.job.input, freshness));
         if self.job.filter.is_none() {
             reading.start();
         }
@@ -169,6 +171,7 @@ impl Session<'_> {
         let refresh = Refresh {
             started,
             force: request.force,
+            visits: Some(&self.visits),
             replaced: backlog.replaced.as_ref(),
             ..self.refresh(Effect::Write(self.writer(&guard, Lane::Full)), &request.counts)
         };
@@ -180,11 +183,15 @@ impl Session<'_> {
         };
         let (refreshed, narrowed) = tokio::join!(full, self.reread_until(&guard, &read));
         let refreshed = refreshed.and_then(|refreshed| narrowed.map(|()| refreshed))?;
-        if let Some(redis) = self.engine.caches[&self.job.cache].redis() {
+        if let Some(redis) = self.engine.cache(self.job).redis() {
             // The primary that has had the writes may be the last to hear that it is none.
             redis.confirm().await?;
         }
         let stamp = self.stamp(&guard).await?;
+        if !self.job.has_cache() && self.record.version.is_none() {
+            // That gives it a first version. Only a purge raises it.
+            self.unannounced[Lane::Full as usize].note_all(self.job);
+        }
 
         self.incomplete.fetch_or(guard.overflowed(), Ordering::Relaxed);
         let left_stale = self.incomplete.load(Ordering::Relaxed) || guard.wants_any();

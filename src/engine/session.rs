@@ -20,7 +20,8 @@ use super::ledger::{Ledger, Log};
 use super::writer::{Unannounced, Writer};
 use crate::cache::{Fence, Pace, Stamped};
 use crate::model::{
-    Changed, Error, History, Job, Notice, Reason, Report, Result, Scope, Status, Trigger, Words,
+    Changed, Error, History, Job, Notice, PageReport, Reason, Report, Result, Scope, Status,
+    Trigger, Words,
 };
 use crate::state::{Book, JobRecord, Lease, Progress, Release, Renewal, Stamp, State};
 
@@ -49,6 +50,8 @@ pub(super) struct Session<'a> {
     pub is_busy: AtomicBool,
     /// That of the narrowed reads.
     pub pace: Pace,
+    /// The full read's requests, if it is a URL job.
+    pub visits: Mutex<PageReport>,
     /// The last that was raised.
     pub fence: Mutex<Option<Fence>>,
     owes_event: AtomicBool,
@@ -84,6 +87,7 @@ impl<'a> Session<'a> {
             incomplete: false.into(),
             is_busy: false.into(),
             pace: Pace::default(),
+            visits: Mutex::default(),
             fence: None.into(),
             has_moved_in: false.into(),
             owes_event: record.owes_event.into(),
@@ -93,7 +97,7 @@ impl<'a> Session<'a> {
 
     /// Shuts out earlier leases, and learns of the purges. Nothing may be read before this.
     pub async fn open(&self, purpose: Purpose) -> Result<(Guard<'a>, Backlog)> {
-        let cache = &self.engine.caches[&self.job.cache];
+        let cache = self.engine.cache(self.job);
         cache.claim(self.state.id()).await?;
         let fence = cache.raise_fence(&self.job.name).await?;
         *self.fence.lock() = Some(fence.clone());
@@ -123,7 +127,8 @@ impl<'a> Session<'a> {
             let log = Log { state: Some(self.state), job: &self.job.name, book: Book::Keys };
             let mut chunks = std::pin::pin!(log.ever_added());
             while let Some(chunk) = chunks.try_next().await? {
-                self.engine.caches[&self.job.cache]
+                self.engine
+                    .cache(self.job)
                     .strike_twins(&[old], &Vec::from_iter(chunk.records()))
                     .await?;
             }
@@ -134,7 +139,7 @@ impl<'a> Session<'a> {
 
     /// Call after the last write. It leaves the stamp by which a loss of these writes will show.
     pub async fn stamp(&self, guard: &Guard<'_>) -> Result<Stamp> {
-        let (cache, address) = (&self.engine.caches[&self.job.cache], &self.job.cache_address);
+        let (cache, address) = (self.engine.cache(self.job), &self.job.cache_address);
         loop {
             let floor = self.state.last_stamp(address).await?;
             match cache
@@ -153,7 +158,7 @@ impl<'a> Session<'a> {
     pub fn writer<'w>(&'w self, guard: &'w Guard<'w>, lane: Lane) -> Writer<'w> {
         Writer {
             job: self.job,
-            cache: &self.engine.caches[&self.job.cache],
+            cache: self.engine.cache(self.job),
             guard,
             lane,
             keys: &self.keys,

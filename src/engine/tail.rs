@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Error, Mode, Result};
+use crate::model::{Error, Job, Mode, Result};
 use crate::state::{Loads, Logged, State};
 
 /// A reader of the purge log, on behalf of some caches.
@@ -75,20 +75,28 @@ impl Tail {
         }
         if !self.waiting.is_empty() {
             let pending = state.pending().await?;
-            let is_ready = |(logged, cache): &mut (Arc<Logged>, String)| {
-                pending.get(&logged.version).is_none_or(|caches| !caches.contains(cache))
+            let has_got_ready = |(logged, cache): &mut (Arc<Logged>, String)| {
+                is_ready(logged, pending.get(&logged.version).map_or(&[], Vec::as_slice), cache)
             };
-            step.ready.extend(self.waiting.extract_if(.., is_ready));
+            step.ready.extend(self.waiting.extract_if(.., has_got_ready));
         }
         for logged in &step.logged {
             for cache in &self.caches {
-                let is_ready =
-                    logged.purge.mode == Mode::Refresh || !logged.pending.contains(cache);
-                if is_ready { &mut step.ready } else { &mut self.waiting }
-                    .push((logged.clone(), cache.clone()));
+                if is_ready(logged, &logged.pending, cache) {
+                    &mut step.ready
+                } else {
+                    &mut self.waiting
+                }
+                .push((logged.clone(), cache.clone()));
             }
         }
         (self.position, self.has_begun) = (self.position.max(log.latest), true);
         Ok(step)
     }
+}
+
+/// While a proxy is `pending`, a page that is read again may be the old one.
+fn is_ready(logged: &Logged, pending: &[String], cache: &String) -> bool {
+    !pending.iter().any(|name| Job::is_proxy(name))
+        && (logged.purge.mode == Mode::Refresh || !pending.contains(cache))
 }

@@ -1,10 +1,10 @@
-//! What only a connection can show of a configuration. Nothing is written, and no query is run.
+//! What only a connection can show of a configuration. Nothing is written, no query is run and no page warmed.
 
 use futures_util::future::join_all;
 
 use super::Engine;
 use crate::config::{Level, Problem};
-use crate::model::{Error, Expiry, Job, Renderer, Result, Retry, same_columns};
+use crate::model::{Error, Expiry, Input, Job, Renderer, Result, Retry, same_columns};
 use crate::source::changes::{Finding, Gravity, Usage};
 use crate::state::State;
 
@@ -162,21 +162,22 @@ impl Engine {
             let path = format!("jobs.{}.{setting}", job.name);
             (error.retry, self.problem(&path, error.within(format_args!("job `{}`", job.name))))
         };
-        let columns = match self.source(job).describe(&job.query).await {
+        let columns = match self.source(job).describe(&job.input).await {
             Ok(columns) => columns,
-            Err(error) => return vec![problem("query", error)],
+            Err(error) => return vec![problem(job.input.setting(), error)],
         };
         let mismatches = Renderer::bind(job, &columns).err().unwrap_or_default();
         let mut problems =
             Vec::from_iter(mismatches.into_iter().map(|it| problem(it.setting, it.error)));
         if let Some(lookup) = &job.lookup {
-            let looked_up = self.source(job).describe(lookup.query.blank()).await;
+            let looked_up =
+                self.source(job).describe(&Input::Sql(lookup.query.blank().clone())).await;
             let outcome = looked_up.and_then(|looked_up| same_columns(&columns, &looked_up));
             problems.extend(outcome.err().map(|error| problem("lookup", error)));
         }
         if let Some(cursor) = job.cursor() {
             let checking =
-                async { self.source(job).polling(&job.query, cursor).await?.check().await };
+                async { self.source(job).polling(&job.input, cursor).await?.check().await };
             problems.extend(checking.await.err().map(|error| problem("cursor", error)));
         }
         if let Some(filter) = job.filter {

@@ -92,7 +92,8 @@ impl Engine {
         };
         // A long scan for a pending purge must not hide a restart.
         let caches = self.catalog.caches.keys();
-        join_all(Vec::from_iter(caches.map(|cache| join(watch(cache), purger.keep(cache))))).await;
+        let caches = Vec::from_iter(caches.map(|cache| join(watch(cache), purger.keep(cache))));
+        join(join_all(caches), purger.keep_proxies()).await;
         std::future::pending().await
     }
 

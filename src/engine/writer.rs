@@ -156,6 +156,10 @@ impl Unannounced {
         keys.for_each(|key| changed.note(key));
     }
 
+    pub fn note_all(&self, job: &Job) {
+        *self.lock() = Changed::all_under(job.key.prefix());
+    }
+
     pub fn notice(&self, job: &Job, reason: Reason) -> Option<Notice> {
         let changed = self.lock();
         (!changed.is_empty()).then(|| Notice {

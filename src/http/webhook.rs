@@ -5,8 +5,8 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
+use reqwest::Client;
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{Certificate, Client, redirect};
 use secrecy::ExposeSecret;
 use sha2::Sha256;
 
@@ -25,17 +25,8 @@ pub struct Webhook {
 impl Webhook {
     pub fn new(name: &str, config: &WebhookConfig) -> Result<Self> {
         let place = format!("webhook `{name}` at {}", config.address);
-        let unusable = |cause: &dyn std::fmt::Display| Error::permanent(cause).within(&place);
-        // A redirect would take the signed event to a place that nobody configured.
-        let mut client = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none());
-        if let Some(path) = &config.ca_file {
-            let pem = std::fs::read(path).map_err(|error| unusable(&error))?;
-            client = client.tls_certs_only(
-                Certificate::from_pem_bundle(&pem).map_err(|error| unusable(&error))?,
-            );
-        }
         let client =
-            client.user_agent("preheat").build().map_err(|error| unusable(&super::cause(error)))?;
+            super::client(config.ca_file.as_deref()).map_err(|error| error.within(&place))?;
         Ok(Self { place, config: config.clone(), client })
     }
 
@@ -44,6 +35,7 @@ impl Webhook {
         let mut request = self
             .client
             .post(self.config.address.expose().clone())
+            .timeout(TIMEOUT)
             .header(CONTENT_TYPE, "application/json");
         request =
             request.header("webhook-id", version).header("webhook-timestamp", now.timestamp());

@@ -75,6 +75,10 @@ impl Changed {
         Self { keys: Some(BTreeSet::new()), bytes: 0, prefix: prefix.to_owned() }
     }
 
+    pub fn all_under(prefix: &str) -> Self {
+        Self { keys: None, ..Self::under(prefix) }
+    }
+
     pub fn note(&mut self, key: &[u8]) {
         while !key.starts_with(self.prefix.as_bytes()) {
             self.prefix.pop();

@@ -1,11 +1,12 @@
 //! A job: what the cache should hold, and when to make sure of it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono_tz::Tz;
 
 use super::{
-    Backup, Cursor, Expiry, Filter, Followed, HoldFor, Lookup, Method, Peak, Place, Query,
+    Backup, Cursor, Expiry, Filter, Followed, HoldFor, Input, Lookup, Method, Pages, Peak, Place,
     Schedule, Span, TableName, Template, Time, Tracking, Twin,
 };
 
@@ -22,7 +23,9 @@ pub struct Job {
     /// Which database and which server those names stand for, without any secret.
     pub source_address: String,
     pub cache_address: String,
-    pub query: Query,
+    pub input: Input,
+    /// With it, this is a URL job.
+    pub pages: Option<Arc<Pages>>,
     pub key: Template,
     pub key_type: KeyType,
     /// A string's bytes or a member. Without it, the row as a JSON object.
@@ -60,6 +63,32 @@ impl Job {
     /// The job that the copy with this `name` is of.
     pub fn family_of(name: &str) -> &str {
         name.split_once('@').map_or(name, |(family, _)| family)
+    }
+
+    /// What stands for the proxy of `family` among the caches that a purge is pending for.
+    pub fn proxy_of(family: &str) -> String {
+        format!("proxy:{family}")
+    }
+
+    pub fn is_proxy(cache: &str) -> bool {
+        cache.starts_with("proxy:")
+    }
+
+    /// Otherwise it only warms a proxy, which its `cache` is named after.
+    pub fn has_cache(&self) -> bool {
+        !Self::is_proxy(&self.cache)
+    }
+
+    /// Whether its ledger has tags. A page that is stored has its URL for one.
+    pub fn is_tagged(&self) -> bool {
+        !self.tags.is_empty() || self.pages.is_some() && self.has_cache()
+    }
+
+    pub fn could_make(&self, key: &str) -> bool {
+        match self.pages.as_ref().filter(|_| !self.has_cache()) {
+            Some(pages) => pages.could_make(key),
+            None => self.key.could_make(key.as_bytes()),
+        }
     }
 
     pub fn is_first_copy(&self) -> bool {
@@ -148,7 +177,8 @@ impl Job {
         let settings = serde_json::json!([
             self.source_address,
             self.cache_address,
-            self.query.sql(),
+            self.input.identity(),
+            self.pages.as_deref().map(Pages::identity),
             self.key.to_string(),
             self.key_type.name(),
             self.value.as_ref().map(Template::to_string),
@@ -244,7 +274,8 @@ impl Job {
             cache: "cache".into(),
             source_address: String::new(),
             cache_address: String::new(),
-            query: Query::parse("select 1", super::Dialect::Sqlite).unwrap(),
+            input: Input::Sql(super::Query::parse("select 1", super::Dialect::Sqlite).unwrap()),
+            pages: None,
             key: "key".parse().unwrap(),
             key_type: KeyType::String,
             value: None,

@@ -1,5 +1,6 @@
 //! The nouns of preheat and the decisions about them. Nothing here does I/O or reads a clock.
 
+mod access;
 mod cron;
 mod entries;
 mod error;
@@ -8,12 +9,15 @@ mod expiry;
 mod filter;
 mod history;
 mod hold;
+mod input;
 mod job;
 pub mod json;
 mod key_query;
 mod lineage;
 mod lookup;
+mod pages;
 mod peak;
+mod proxy;
 mod purge;
 mod query;
 mod render;
@@ -27,6 +31,7 @@ mod tracking;
 mod window;
 pub mod words;
 
+pub use access::{Access, HostLimits, host_of, path_of, web_url, without_query};
 pub use cron::Cron;
 pub use entries::{Entries, Entry, Found};
 pub use error::{Error, Result, Retry};
@@ -35,11 +40,14 @@ pub use expiry::{Expiry, Ttl};
 pub use filter::{Bits, Filter, FilterReport, Format, Shape};
 pub use history::{Filled, History, LastRun, Loss, Place, Settled};
 pub use hold::{Hold, HoldFor, Removal, Verdict};
+pub use input::{Field, Input, JsonInput, JsonPath, Next, Sitemap, Whole};
 pub use job::{Job, KeyType, RedisType};
 pub use key_query::KeyQuery;
 pub use lineage::{Lineage, Rivalry};
 pub use lookup::{Backup, Lookup, Twin, body, same_columns};
+pub use pages::{PageReport, Pages, UrlTemplate, tagged_url, url_tag};
 pub use peak::{Begins, Occasion, Peak};
+pub use proxy::ProxyPurge;
 pub use purge::{Actor, Errand, Mode, Purge, Purged, Reach, Role, Selector, tagging};
 pub use query::{Dialect, Query};
 pub use render::{Mismatch, Renderer, columns_named};

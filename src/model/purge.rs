@@ -6,7 +6,7 @@ use hashbrown::HashSet;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Error, Job, Result, Template, Time};
+use super::{Error, Job, Result, Template, Time, url_tag, web_url};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -16,29 +16,20 @@ pub enum Selector {
     Prefix(String),
     Job(String),
     Tags(Vec<String>),
+    /// Pages of URL jobs: in their proxies, and the keys that their bodies are stored in.
+    Urls(Vec<String>),
 }
 
 impl Selector {
     /// The most keys or tags in one purge, and so the most keys that one is read again by.
     pub const LIMIT: usize = 10_000;
 
-    /// The one selector among the four that a request can give.
-    pub fn one_of(
-        keys: Option<Vec<String>>,
-        prefix: Option<String>,
-        job: Option<String>,
-        tags: Option<Vec<String>>,
-    ) -> Result<Self> {
-        let given = [
-            keys.map(Self::Keys),
-            prefix.map(Self::Prefix),
-            job.map(Self::Job),
-            tags.map(Self::Tags),
-        ];
+    /// The one selector among those that a request can give.
+    pub fn one_of(given: [Option<Self>; 5]) -> Result<Self> {
         let mut given = given.into_iter().flatten();
         let (Some(selector), None) = (given.next(), given.next()) else {
             return Err(Error::permanent(
-                "a purge takes exactly one of keys, a prefix, a job and tags",
+                "a purge takes exactly one of keys, a prefix, a job, tags and URLs",
             ));
         };
         let words = selector.words();
@@ -52,7 +43,22 @@ impl Selector {
             let message = format!("a purge takes at most {} {}", Self::LIMIT, selector.kind());
             return Err(Error::permanent(message).help("send several, or purge by prefix"));
         }
-        Ok(selector)
+        let Self::Urls(urls) = selector else { return Ok(selector) };
+        let spelled = |url: &String| {
+            web_url(url, None)
+                .map(String::from)
+                .map_err(|error| Error { message: format!("`{url:.200}` {error}"), ..error })
+        };
+        urls.iter().map(spelled).collect::<Result<_>>().map(Self::Urls)
+    }
+
+    /// The tags that it goes by in the ledgers.
+    pub fn tags(&self) -> Vec<Vec<u8>> {
+        match self {
+            Self::Tags(tags) => tags.iter().map(|tag| tag.clone().into_bytes()).collect(),
+            Self::Urls(urls) => urls.iter().map(|url| url_tag(url.as_bytes())).collect(),
+            Self::Keys(_) | Self::Prefix(_) | Self::Job(_) => Vec::new(),
+        }
     }
 
     pub fn kind(&self) -> &'static str {
@@ -61,12 +67,13 @@ impl Selector {
             Self::Prefix(_) => "prefix",
             Self::Job(_) => "job",
             Self::Tags(_) => "tags",
+            Self::Urls(_) => "urls",
         }
     }
 
     pub fn words(&self) -> &[String] {
         match self {
-            Self::Keys(words) | Self::Tags(words) => words,
+            Self::Keys(words) | Self::Tags(words) | Self::Urls(words) => words,
             Self::Prefix(word) | Self::Job(word) => std::slice::from_ref(word),
         }
     }
@@ -162,11 +169,13 @@ impl Purge {
         if let Some((name, _)) = &self.errand {
             return (*name == job.name).then(|| Reach::Keys(self.selector.words().to_vec()));
         }
+        let own = |keys: &[String]| {
+            let own = keys.iter().filter(|key| job.could_make(key));
+            Some(Vec::from_iter(own.cloned())).filter(|own| !own.is_empty()).map(Reach::Keys)
+        };
         let reach = match &self.selector {
-            Selector::Keys(keys) => {
-                let own = keys.iter().filter(|key| job.key.could_make(key.as_bytes()));
-                Some(Vec::from_iter(own.cloned())).filter(|own| !own.is_empty()).map(Reach::Keys)
-            }
+            Selector::Keys(keys) => own(keys),
+            Selector::Urls(urls) if !job.has_cache() => own(urls),
             _ => self.taken.get(&job.name).cloned(),
         };
         // A filter is only ever built whole.
@@ -202,8 +211,8 @@ impl Purged {
                 let new = purge.template.clone().filter(|new| !self.templates.contains(new));
                 self.templates.extend(new);
             }
-            Selector::Tags(tags) => {
-                self.tags.extend(tags.iter().map(|tag| tag.clone().into_bytes()));
+            Selector::Tags(_) | Selector::Urls(_) => {
+                self.tags.extend(purge.selector.tags());
                 // A key may have had the tag in the cache, and lack it in the rows being read.
                 self.all |= reach == Some(Reach::Most);
             }

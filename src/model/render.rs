@@ -3,8 +3,8 @@
 use chrono::{DateTime, NaiveDate, NaiveDateTime, NaiveTime};
 
 use super::{
-    Cell, Entries, Error, Job, KeyType, Kind, Result, Row, Template, Words, closest, json, tagging,
-    words,
+    Cell, Entries, Error, Input, Job, KeyType, Kind, Result, Row, Template, UrlTemplate, Words,
+    closest, json, tagging, url_tag, words,
 };
 
 /// Far above any real key, and it keeps a batch of keys short.
@@ -15,7 +15,9 @@ const LARGEST_VALUE: usize = 512 * 1024 * 1024;
 /// A job's templates, bound to the columns of its query.
 #[derive(Debug)]
 pub struct Renderer {
-    key: Bound,
+    /// `None` where the URL is the key.
+    key: Option<Bound>,
+    url: Option<(UrlTemplate, Bound)>,
     value: Value,
     score: Option<usize>,
     tags: Vec<Bound>,
@@ -27,7 +29,11 @@ enum Value {
     Object(Vec<Labelled>),
     /// A hash's fields. Each label is a name.
     Fields(Vec<Labelled>),
+    /// The same, framed in the first column.
+    Pairs,
     Text(Bound),
+    /// Its place is the body's, once that has been fetched.
+    Url,
     /// An array's element: the column's JSON for a bare `{column}`, else a JSON string.
     Element(Bound),
 }
@@ -56,14 +62,25 @@ pub struct Mismatch {
 impl Renderer {
     /// Fails with every mismatch, of which there is at least one.
     pub fn bind(job: &Job, columns: &[String]) -> Result<Self, Vec<Mismatch>> {
-        let mut binder = Binder { columns, mismatches: Vec::new() };
-        let key = binder.template("key", &job.key);
+        let lack = match job.input {
+            Input::Sitemap(_) => "is neither {url} nor {path}",
+            _ => "the query does not return",
+        };
+        let mut binder = Binder { columns, lack, mismatches: Vec::new() };
+        let key = job.has_cache().then(|| binder.template("key", &job.key));
+        let url = job
+            .pages
+            .as_ref()
+            .map(|pages| (pages.url.clone(), binder.template("url", &pages.url.plain())));
+        let is_json = matches!(job.input, Input::Json(_));
         let score = job.score.as_ref().map(|name| binder.column("score", name, name));
         let tags = job.tags.iter().map(|tag| binder.template("tags", tag)).collect();
         let value = match (&job.value, job.key_type) {
+            _ if url.is_some() => Value::Url,
+            (None, KeyType::Hash) if is_json => Value::Pairs,
             (Some(template), KeyType::Array) => Value::Element(binder.template("value", template)),
             (Some(template), _) => Value::Text(binder.template("value", template)),
-            (None, _) if job.filter.is_some() => Value::Text(Bound {
+            (None, _) if job.filter.is_some() || is_json => Value::Text(Bound {
                 holes: vec![Labelled { label: Vec::new(), column: 0 }],
                 tail: Vec::new(),
             }),
@@ -71,7 +88,7 @@ impl Renderer {
             (None, _) => Value::Object(json_labels(binder.all_but(&job.omit))),
         };
         if binder.mismatches.is_empty() {
-            Ok(Self { key, value, score, tags })
+            Ok(Self { key, url, value, score, tags })
         } else {
             Err(binder.mismatches)
         }
@@ -95,13 +112,28 @@ impl Renderer {
                 out.tags.push(&pair);
             }
         }
+        if let (true, Some(_), Some(_)) = (added, &self.key, &self.url) {
+            let (entry, mut pair) = (out.get(out.len() - 1), Vec::new());
+            tagging::join(&url_tag(entry.part(0)), entry.key(), &mut pair);
+            out.tags.push(&pair);
+        }
         Ok(added)
     }
 
     /// Appends the key of `row` to `out`. Returns `false` if it has a NULL.
     #[inline]
     pub fn render_key(&self, row: Row<'_>, out: &mut Vec<u8>) -> bool {
-        self.key.write(row, out)
+        match &self.key {
+            Some(key) => key.write(row, out),
+            None => self.render_url(row, out),
+        }
+    }
+
+    /// Likewise its URL.
+    pub fn render_url(&self, row: Row<'_>, out: &mut Vec<u8>) -> bool {
+        let Some((template, bound)) = &self.url else { return false };
+        let cells = bound.holes.iter().map(|hole| row.cell(hole.column));
+        template.write(cells.map(|cell| (cell.kind != Kind::Null).then_some(cell.bytes)), out)
     }
 
     /// Appends a filter's item for `row` to `out`, framed, and returns it; unless it has a NULL.
@@ -120,7 +152,7 @@ impl Renderer {
     ) -> Result<bool> {
         out.try_push(|words| {
             let key = words.len();
-            if !words.write(|out| self.key.write(row, out)) || !wanted(words.get(key)) {
+            if !words.write(|out| self.render_key(row, out)) || !wanted(words.get(key)) {
                 return Ok(false);
             }
             if words.get(key).len() > LONGEST_KEY {
@@ -141,7 +173,7 @@ impl Renderer {
             let Some(score) = score(row.cell(column))? else { return Ok(false) };
             words.write(|out| json::write_float(score, out));
         }
-        let whole = self.value.write(row, words);
+        let whole = self.write_value(row, words);
         Self::check_size(words.size_of(first..words.len()))?;
         Ok(whole)
     }
@@ -157,15 +189,20 @@ impl Renderer {
 
     /// Whether the job's hashes can have a field of this name.
     pub(super) fn has_field(&self, name: &[u8]) -> bool {
-        matches!(&self.value, Value::Fields(fields) if fields.iter().any(|field| field.label == name))
+        match &self.value {
+            Value::Fields(fields) => fields.iter().any(|field| field.label == name),
+            other => matches!(other, Value::Pairs),
+        }
     }
-}
 
-impl Value {
     #[inline]
-    fn write(&self, row: Row<'_>, words: &mut Words) -> bool {
-        match self {
-            Self::Object(fields) => words.write(|out| {
+    fn write_value(&self, row: Row<'_>, words: &mut Words) -> bool {
+        match &self.value {
+            Value::Url => self.key.is_none() || words.write(|out| self.render_url(row, out)),
+            Value::Pairs => {
+                words::unframe(row.cell(0).bytes).map(|word| words.push(word)).count() > 0
+            }
+            Value::Object(fields) => words.write(|out| {
                 for field in fields {
                     out.extend_from_slice(&field.label);
                     json::write_cell(row.cell(field.column), out);
@@ -173,7 +210,7 @@ impl Value {
                 out.push(b'}');
                 true
             }),
-            Self::Fields(fields) => {
+            Value::Fields(fields) => {
                 let before = words.len();
                 for field in fields {
                     let cell = row.cell(field.column);
@@ -185,8 +222,8 @@ impl Value {
                 // Redis has no empty hash.
                 words.len() > before
             }
-            Self::Text(template) => words.write(|out| template.write(row, out)),
-            Self::Element(template) => words.write(|out| template.write_json(row, out)),
+            Value::Text(template) => words.write(|out| template.write(row, out)),
+            Value::Element(template) => words.write(|out| template.write_json(row, out)),
         }
     }
 }
@@ -267,6 +304,8 @@ pub fn columns_named(columns: &[String], name: &str) -> Vec<usize> {
 /// Looks names up among a query's columns, and goes on after a mismatch to find the others.
 struct Binder<'a> {
     columns: &'a [String],
+    /// How to say that a name is not among them.
+    lack: &'static str,
     mismatches: Vec<Mismatch>,
 }
 
@@ -320,7 +359,7 @@ impl Binder<'_> {
             None if name.contains('"') => format!("a literal brace is doubled, as {{{{; {all}"),
             None => all,
         };
-        let message = format!("{setting} uses {written}, which the query does not return");
+        let message = format!("{setting} uses {written}, which {}", self.lack);
         self.mismatches.push(Mismatch { setting, error: Error::permanent(message).help(help) });
     }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Error, FilterReport, Found, Job, Time};
+use super::{Error, FilterReport, Found, Job, PageReport, Time};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Report {
@@ -20,6 +20,9 @@ pub struct Report {
     /// Of a bloom job whose read was complete.
     #[serde(flatten)]
     pub filter: Option<FilterReport>,
+    /// Of a URL job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pages: Option<PageReport>,
     /// The version of the job's keys: that of the last event about them.
     pub version: Option<i64>,
     #[schema(value_type = String, format = DateTime)]
@@ -40,6 +43,7 @@ impl Report {
             trigger,
             counts: Counts::default(),
             filter: None,
+            pages: None,
             version: None,
             started_at,
             duration_ms: 0,

@@ -29,6 +29,11 @@ impl Sample {
         self.offered += 1;
     }
 
+    /// Call after the last offer.
+    pub fn retain(&mut self, keep: impl Fn(&[u8]) -> bool) {
+        self.keys = self.keys.iter().filter(|key| keep(key)).collect();
+    }
+
     pub fn offered(&self) -> u64 {
         self.offered
     }

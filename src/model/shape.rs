@@ -31,15 +31,15 @@ pub fn foreign_shape(
             .is_err()
             .then(|| "something other than a JSON array".into()),
         // A template can make any text, but serializers such as Java's and pickle make none.
-        _ if job.value.is_some() => (str::from_utf8(ours).is_ok()
+        _ if job.value.is_some() || job.pages.is_some() => (str::from_utf8(ours).is_ok()
             && str::from_utf8(sample).is_err())
         .then(|| "binary data".into()),
         _ => {
             let fields = |json| serde_json::from_slice::<BTreeMap<String, IgnoredAny>>(json).ok();
+            let ours = fields(ours)?;
             let Some(theirs) = fields(sample) else {
                 return Some("something other than a JSON object".into());
             };
-            let ours = fields(ours)?;
             let extra = theirs.keys().find(|name| !ours.contains_key(*name))?;
             Some(format!("a JSON object with the field `{extra:.60}`"))
         }

@@ -96,6 +96,17 @@ impl Template {
         Self { literals: vec![String::new(); 2], columns: vec![column.to_owned()] }
     }
 
+    /// That with a column between each two of `literals`.
+    pub fn between<'a>(literals: impl Iterator<Item = &'a str>) -> Self {
+        let literals = Vec::from_iter(literals.map(str::to_owned));
+        Self { columns: vec!["…".into(); literals.len() - 1], literals }
+    }
+
+    /// How `text` is written in a template.
+    pub fn quote(text: &str) -> String {
+        text.replace('{', "{{").replace('}', "}}")
+    }
+
     fn suffix(&self) -> &str {
         self.literals[1..].last().map_or("", String::as_str)
     }
@@ -185,7 +196,7 @@ impl FromStr for Template {
 impl fmt::Display for Template {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, literal) in self.literals.iter().enumerate() {
-            f.write_str(&literal.replace('{', "{{").replace('}', "}}"))?;
+            f.write_str(&Self::quote(literal))?;
             if let Some(column) = self.columns.get(index) {
                 write!(f, "{{{column}}}")?;
             }

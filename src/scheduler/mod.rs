@@ -13,7 +13,7 @@ mod outlook;
 mod peaks;
 mod slot;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -218,8 +218,8 @@ impl Scheduler {
         let removed =
             self.slots.extract_if(|_, slot| slot.position.is_none() && slot.active.is_none());
         removed.for_each(|(_, slot)| Self::dismiss(slot));
-        self.tail =
-            Tail::after(0, engine.catalog().caches.keys().cloned().collect()).with(Loads::All);
+        let caches = BTreeSet::from_iter(engine.catalog().jobs.iter().map(|job| job.cache.clone()));
+        self.tail = Tail::after(0, caches.into_iter().collect()).with(Loads::All);
         (self.engine, self.since) = (engine, (now, cause));
         self.look_out(now);
         self.slots.values_mut().for_each(|slot| slot.replan(now));

@@ -2,7 +2,7 @@
 
 use super::narrow::{inner_column, is_decimal, text_literal};
 use super::{Freshness, Reading, Source};
-use crate::model::{Bound, Cursor, Dialect, Error, Kind, Mark, Query, Result, Row};
+use crate::model::{Bound, Cursor, Dialect, Error, Input, Kind, Mark, Query, Result, Row};
 
 /// How far back a cursor without a position looks, for transactions that are open at the time.
 const FIRST_LOOK_BACK: usize = 5000;
@@ -20,8 +20,9 @@ pub struct Polling<'a> {
 }
 
 impl Source {
-    pub async fn polling(&self, query: &Query, cursor: &Cursor) -> Result<Polling<'_>> {
-        let (dialect, columns) = (self.config.database.dialect(), self.describe(query).await?);
+    pub async fn polling(&self, input: &Input, cursor: &Cursor) -> Result<Polling<'_>> {
+        let query = input.query().ok_or_else(Self::of_another_kind)?;
+        let (dialect, columns) = (self.dialect()?, self.describe(input).await?);
         let place = cursor.place(&columns)?;
         let cursor = inner_column(dialect, &columns[place]);
         // As the database prints it, and so reads it back.
@@ -80,12 +81,13 @@ impl Polling<'_> {
         Ok(reading)
     }
 
-    fn query(&self, condition: &str, tail: &str) -> Result<Query> {
+    fn query(&self, condition: &str, tail: &str) -> Result<Input> {
         let Self { select, cursor, .. } = self;
         Query::parse(
             &format!("{select} where {cursor} {condition} order by {cursor} {tail}"),
             self.dialect,
         )
+        .map(Input::Sql)
     }
 
     fn literal(&self, mark: &Mark) -> String {

@@ -1,4 +1,4 @@
-//! The databases that jobs read. They are only ever read.
+//! The databases, APIs and sitemaps that jobs read. They are only ever read.
 //!
 //! A read is a task that sends [`Rows`] down a short queue, so a slow consumer slows the query.
 //! When the consumer leaves, the task stops the query on the server.
@@ -10,13 +10,16 @@ mod breaker;
 pub mod changes;
 mod convoy;
 mod cursor;
+mod json;
 mod lookup;
 mod mysql;
 mod narrow;
 mod postgres;
 mod postgres_text;
+mod reading;
 mod server;
 mod sink;
+mod sitemap;
 mod sqlite;
 mod throttle;
 
@@ -27,15 +30,17 @@ use std::time::Duration;
 
 use chrono::Utc;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
-use tokio::task::JoinHandle;
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio_util::sync::CancellationToken;
 
-use crate::config::{Database, SourceConfig};
-use crate::model::{Error, Pause, Query, Result, Rows};
+use crate::config::{Endpoint, SourceConfig};
+use crate::http::Web;
+use crate::model::{Dialect, Error, Input, Pause, Query, Result};
 pub use breaker::Breaker;
 pub use convoy::Company;
 pub use cursor::Polling;
 pub use narrow::Narrowing;
+pub use reading::Reading;
 use server::Pool;
 use sink::{Extent, Sink};
 use throttle::Throttle;
@@ -43,8 +48,6 @@ use throttle::Throttle;
 /// Bytes of rows between the database and the renderer. That is enough for the database to go on
 /// while the ledger is loaded, or while the processors are busy with the cache.
 const QUEUE: usize = 12 * 1024 * 1024;
-/// How long stopping a query may take. It needs a new connection.
-const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Source {
     name: String,
@@ -69,14 +72,16 @@ enum Backend {
     Postgres(Arc<Pool<postgres::Session>>),
     Mysql(Arc<Pool<mysql::Session>>),
     Sqlite(PathBuf),
+    Web(Arc<Web>),
 }
 
 impl Server {
-    fn new(name: &str, database: &Database) -> Self {
-        let backend = match database {
-            Database::Postgres(server) => Backend::Postgres(Pool::new(server)),
-            Database::Mysql(server) => Backend::Mysql(Pool::new(server)),
-            Database::Sqlite(path) => Backend::Sqlite(path.clone()),
+    fn new(name: &str, endpoint: &Endpoint, web: &Arc<Web>) -> Self {
+        let backend = match endpoint {
+            Endpoint::Postgres(server) => Backend::Postgres(Pool::new(server)),
+            Endpoint::Mysql(server) => Backend::Mysql(Pool::new(server)),
+            Endpoint::Sqlite(path) => Backend::Sqlite(path.clone()),
+            Endpoint::Web(_) => Backend::Web(web.clone()),
         };
         Self { backend, breaker: Arc::new(Breaker::of(name).into()) }
     }
@@ -93,15 +98,15 @@ pub enum Freshness {
 impl Source {
     /// After a reload it shares with the source `before` it all that has not changed, so that old
     /// and new runs together keep to the limits.
-    pub fn new(name: &str, config: &SourceConfig, before: Option<&Self>) -> Self {
-        let (servers, limits) = ((&config.database, &config.primary), config.limits);
+    pub fn new(name: &str, config: &SourceConfig, web: &Arc<Web>, before: Option<&Self>) -> Self {
+        let (servers, limits) = ((&config.endpoint, &config.primary), config.limits);
         let (usual, primary) = match before {
-            Some(old) if (&old.config.database, &old.config.primary) == servers => {
+            Some(old) if (&old.config.endpoint, &old.config.primary) == servers => {
                 (old.usual.clone(), old.primary.clone())
             }
             _ => (
-                Server::new(name, &config.database),
-                config.primary.as_ref().map(|primary| Server::new(name, primary)),
+                Server::new(name, &config.endpoint, web),
+                config.primary.as_ref().map(|primary| Server::new(name, primary, web)),
             ),
         };
         let permits = before
@@ -172,7 +177,7 @@ impl Source {
             match &server.backend {
                 Backend::Postgres(pool) => pool.close_idle(Duration::ZERO).await,
                 Backend::Mysql(pool) => pool.close_idle(Duration::ZERO).await,
-                Backend::Sqlite(_) => {}
+                Backend::Sqlite(_) | Backend::Web(_) => {}
             }
         }
     }
@@ -182,63 +187,82 @@ impl Source {
         self.primary.is_some()
     }
 
-    /// The rows of `query`. Nothing happens until it is started.
-    pub fn read(&self, query: &Query, freshness: Freshness) -> Reading {
-        self.prepare(query, freshness, Extent::Rows)
+    /// The rows of `input`. Nothing happens until it is started.
+    pub fn read(&self, input: &Input, freshness: Freshness) -> Reading {
+        self.prepare(input, freshness, Extent::Rows)
     }
 
     /// As [`Self::read`], by one query for all of the `company` that start at about the same time.
-    pub fn read_with(&self, company: Company, query: &Query, freshness: Freshness) -> Reading {
+    pub fn read_with(&self, company: Company, input: &Input, freshness: Freshness) -> Reading {
         if company.copies < 2 {
-            return self.read(query, freshness);
+            return self.read(input, freshness);
         }
         let (convoys, readings) = (
             self.convoys.clone(),
-            [Freshness::MayLag, Freshness::Latest].map(|it| self.read(query, it)),
+            [Freshness::MayLag, Freshness::Latest].map(|it| self.read(input, it)),
         );
         self.spawn(freshness, Extent::Rows, move |sink, _| async move {
             convoys.join(company, sink, freshness, readings).await
         })
     }
 
-    /// At least the latest rows of `query` that `narrowing` describes, and maybe others.
-    pub fn read_narrowed(&self, query: &Query, narrowing: Narrowing) -> Reading {
-        self.prepare(query, Freshness::Latest, Extent::Narrowed(narrowing))
+    /// At least the latest rows of `input` that `narrowing` describes, and maybe others.
+    pub fn read_narrowed(&self, input: &Input, narrowing: Narrowing) -> Reading {
+        self.prepare(input, Freshness::Latest, Extent::Narrowed(narrowing))
     }
 
-    /// The columns of `query`, which the database checks but does not run.
-    pub async fn describe(&self, query: &Query) -> Result<Vec<String>> {
-        self.prepare(query, Freshness::MayLag, Extent::Columns).only_columns().await
+    /// The columns of `input`. A database checks a query and does not run it; a host is asked for one page.
+    pub async fn describe(&self, input: &Input) -> Result<Vec<String>> {
+        self.prepare(input, Freshness::MayLag, Extent::Columns).only_columns().await
     }
 
     /// Connects, to the primary too, and does no more.
     pub async fn probe(&self) -> Result<()> {
-        let query = Query::parse("select 1", self.config.database.dialect())?;
+        let Some(dialect) = self.config.endpoint.dialect() else { return Ok(()) };
+        let query = Input::Sql(Query::parse("select 1", dialect)?);
         if self.may_lag() {
             self.prepare(&query, Freshness::Latest, Extent::Columns).only_columns().await?;
         }
         self.describe(&query).await.map(drop)
     }
 
-    fn prepare(&self, query: &Query, freshness: Freshness, extent: Extent) -> Reading {
-        let (place, permits, query) =
-            (format!("source `{}`", self.name), self.permits.clone(), query.clone());
+    fn prepare(&self, input: &Input, freshness: Freshness, extent: Extent) -> Reading {
+        let (place, permits, input) =
+            (format!("source `{}`", self.name), self.permits.clone(), input.clone());
         self.spawn(freshness, extent, |sink, Server { backend, breaker }| async move {
             let _permit = tokio::select! {
                 permit = permits.acquire() => permit,
                 () = sink.abandoned() => return Ok(()),
             };
             breaker.lock().admit(Utc::now()).map_err(|error| error.within(&place))?;
-            let outcome = match backend {
-                Backend::Postgres(pool) => pool.read(&query, sink).await,
-                Backend::Mysql(pool) => pool.read(&query, sink).await,
-                Backend::Sqlite(path) => sqlite::read(path, query, sink).await,
+            let outcome = match (backend, input) {
+                (Backend::Postgres(pool), Input::Sql(query)) => pool.read(&query, sink).await,
+                (Backend::Mysql(pool), Input::Sql(query)) => pool.read(&query, sink).await,
+                (Backend::Sqlite(path), Input::Sql(query)) => sqlite::read(path, query, sink).await,
+                (Backend::Web(web), Input::Json(json)) => {
+                    on_a_thread(sink, move |sink, cancel| json::read(&web, &json, sink, cancel))
+                        .await
+                }
+                (Backend::Web(web), Input::Sitemap(map)) => {
+                    on_a_thread(sink, move |sink, cancel| sitemap::read(&web, &map, sink, cancel))
+                        .await
+                }
+                _ => Err(Self::of_another_kind()),
             };
             if outcome != Err(Sink::unwanted()) {
                 breaker.lock().note(outcome.as_ref().err(), Utc::now());
             }
             outcome.map_err(|error| error.within(place))
         })
+    }
+
+    fn dialect(&self) -> Result<Dialect> {
+        self.config.endpoint.dialect().ok_or_else(Self::of_another_kind)
+    }
+
+    /// The configuration allows no job that would meet this.
+    fn of_another_kind() -> Error {
+        Error::permanent("it is not the kind of source that the job needs")
     }
 
     /// A reading that has `fill` called when it is started.
@@ -274,88 +298,15 @@ impl Source {
     }
 }
 
-/// One query, under way.
-pub struct Reading {
-    start: Option<oneshot::Sender<()>>,
-    rows: mpsc::UnboundedReceiver<(Rows, OwnedSemaphorePermit)>,
-    columns: oneshot::Receiver<Vec<String>>,
-    task: Option<JoinHandle<Result<()>>>,
-    breaker: Arc<Mutex<Breaker>>,
-    has_rows: bool,
-    names: Option<Vec<String>>,
-    gathered: VecDeque<Rows>,
-}
-
-impl Reading {
-    /// Starts the query, unless it has been.
-    pub fn start(&mut self) {
-        if let Some(start) = self.start.take() {
-            _ = start.send(());
-        }
-    }
-
-    /// Starts the query, and returns the names of its columns.
-    pub async fn columns(&mut self) -> Result<Vec<String>> {
-        self.start();
-        if let Some(names) = &self.names {
-            return Ok(names.clone());
-        }
-        match (&mut self.columns).await {
-            Ok(names) => Ok(self.names.insert(names).clone()),
-            Err(_) => self.outcome().await.and(Err(Error::permanent("the query has no columns"))),
-        }
-    }
-
-    /// The next rows. `None` means that the database confirmed the end: a read that is cut off is
-    /// an error, never a short result.
-    pub async fn next(&mut self) -> Result<Option<Rows>> {
-        match self.gathered.pop_front() {
-            Some(rows) => Ok(Some(rows)),
-            None => self.receive().await,
-        }
-    }
-
-    /// Reads all rows into memory, so that [`Self::next`] cannot fail.
-    pub async fn gather(&mut self) -> Result<()> {
-        while let Some(rows) = self.receive().await? {
-            self.gathered.push_back(rows);
-        }
-        Ok(())
-    }
-
-    async fn receive(&mut self) -> Result<Option<Rows>> {
-        match self.rows.recv().await {
-            Some((rows, _room)) => {
-                self.has_rows = true;
-                Ok(Some(rows))
-            }
-            None => self.outcome().await.map(|()| None),
-        }
-    }
-
-    /// Holds a run's `timeout` against the database, if that has not sent a row in all that time.
-    pub fn note_timeout(&self, timeout: &Error) {
-        if !self.has_rows && self.rows.is_empty() {
-            self.breaker.lock().note(Some(timeout), Utc::now());
-        }
-    }
-
-    /// Waits until the query, if it still runs, has been stopped on the server.
-    pub async fn close(mut self) {
-        self.start = None;
-        self.rows.close();
-        _ = tokio::time::timeout(STOP_TIMEOUT, self.outcome()).await;
-    }
-
-    async fn only_columns(mut self) -> Result<Vec<String>> {
-        let columns = self.columns().await?;
-        self.next().await.map(|_| columns)
-    }
-
-    async fn outcome(&mut self) -> Result<()> {
-        let Some(task) = &mut self.task else { return Ok(()) };
-        let outcome = task.await;
-        self.task = None;
-        outcome.map_err(Error::permanent)?
+/// Has `read` fill `sink`, and cancels it when the consumer leaves.
+async fn on_a_thread(
+    sink: Sink,
+    read: impl FnOnce(Sink, CancellationToken) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let (cancel, abandoned) = (CancellationToken::new(), sink.abandoned());
+    let _cancelling = cancel.clone().drop_guard();
+    tokio::select! {
+        outcome = tokio::task::spawn_blocking(|| read(sink, cancel)) => outcome.map_err(Error::permanent)?,
+        () = abandoned => Err(Sink::unwanted()),
     }
 }

@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
 use super::lookup::{Statement, Wanted};
-use crate::model::{Dialect, Job, KeyType, Lookup, Query, columns_named};
+use crate::model::{Dialect, Input, Job, KeyType, Lookup, Query, columns_named};
 
 /// With more values than this, reading all is about as cheap.
 const MOST_VALUES: usize = 20_000;
@@ -25,16 +25,17 @@ pub enum Narrowing {
 
 impl Narrowing {
     /// By the `lookup`, or else by the job's query. Returns that whose columns the rows have.
-    pub fn to_keys<'a, 'j>(
-        job: &'j Job,
-        lookup: Option<&'j Lookup>,
+    pub fn to_keys<'a>(
+        job: &Job,
+        lookup: Option<&Lookup>,
         keys: impl Iterator<Item = &'a [u8]>,
-    ) -> (&'j Query, Self) {
+    ) -> (Input, Self) {
         match lookup {
-            Some(Lookup { query, .. }) => {
-                (query.blank(), Self::Lookup(Wanted::new(query, &job.key, keys)))
-            }
-            None => (&job.query, Self::Around(Values::of(job, keys))),
+            Some(Lookup { query, .. }) => (
+                Input::Sql(query.blank().clone()),
+                Self::Lookup(Wanted::new(query, &job.key, keys)),
+            ),
+            None => (job.input.clone(), Self::Around(Values::of(job, keys))),
         }
     }
 }

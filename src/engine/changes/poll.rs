@@ -53,7 +53,7 @@ impl Engine {
                 // The query's columns are asked for again after any failure.
                 let statements = match polling.take() {
                     Some(statements) => statements,
-                    None => source.polling(&job.query, cursor).await?,
+                    None => source.polling(&job.input, cursor).await?,
                 };
                 let poller = match &mut poller {
                     Some(poller) => poller,

@@ -31,7 +31,7 @@ impl Purger {
                 .await;
         let is_done = |cache: &String| match caches.iter().position(|tried| tried == cache) {
             Some(tried) => outcomes[tried].is_ok(),
-            None => !self.engine.caches.contains_key(cache),
+            None => !self.engine.catalog.is_purged_at(cache),
         };
         let error = outcomes
             .iter()
@@ -122,7 +122,8 @@ impl Purger {
 
     /// What a purge's keys are expected to start with.
     fn prefix_of<'a>(&'a self, purge: &'a Purge) -> &'a str {
-        let owner = purge.taken.keys().find_map(|name| self.engine.catalog.job(name));
+        let owners = purge.taken.keys().filter_map(|name| self.engine.catalog.job(name));
+        let owner = owners.min_by_key(|job| !job.has_cache());
         purge.template.as_ref().or(owner.map(|job| &job.key)).map_or("", |key| key.prefix())
     }
 
@@ -133,7 +134,8 @@ impl Purger {
             Selector::Prefix(prefix) => Scope::Prefix(prefix.clone()),
             // An application may hold a copy of a key that the cache had lost.
             Selector::Job(_) => Scope::Prefix(changed.prefix().to_owned()),
-            Selector::Tags(_) => {
+            Selector::Urls(urls) if purge.taken.is_empty() => Scope::Keys(urls.clone()),
+            Selector::Tags(_) | Selector::Urls(_) => {
                 let taken = purge.taken.values().filter_map(|reach| {
                     if let Reach::Keys(keys) = reach { Some(keys) } else { None }
                 });
@@ -166,6 +168,7 @@ impl Purger {
                 cache.remove_journal(place.key.prefix()).await?;
             }
         }
+        _ = std::fs::remove_dir_all(self.engine.catalog.copies_folder(job));
         self.state.forget_job(job).await
     }
 }

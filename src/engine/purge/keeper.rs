@@ -77,7 +77,7 @@ impl Purger {
     }
 
     /// Whether a process is likely to be applying it now. Another daemon sees to its own.
-    fn is_in_hand(&self, logged: &Logged) -> bool {
+    pub(super) fn is_in_hand(&self, logged: &Logged) -> bool {
         let is_recent = Utc::now() - logged.purge.actor.at < ANOTHERS;
         self.in_hand.lock().contains(&logged.version)
             || is_recent
@@ -91,7 +91,7 @@ impl Purger {
             let Some(last) = page.last() else { return Ok(()) };
             after = last.version;
             // A cache that has left the configuration has no keeper of its own.
-            let is_mine = |name: &String| name == cache || !self.engine.caches.contains_key(name);
+            let is_mine = |name: &String| name == cache || !self.engine.catalog.is_purged_at(name);
             page.retain(|logged| logged.pending.iter().any(is_mine) && !self.is_in_hand(logged));
             let together = |a: &Logged, b: &Logged| {
                 [a, b].iter().all(|one| is_batchable(one.purge.mode, &one.purge.selector))
@@ -130,6 +130,8 @@ impl Purger {
                         });
                     }
                 }
+                // Proxies are no part of this.
+                Selector::Job(_) if template.is_none() => {}
                 selector => _ = others.insert(selector, template),
             }
         }

@@ -6,6 +6,7 @@
 
 mod apply;
 mod keeper;
+mod proxy;
 mod replace;
 mod resolve;
 mod strike;
@@ -22,6 +23,7 @@ use utoipa::ToSchema;
 use super::Engine;
 use crate::model::{Actor, Error, Mode, Purge, Result, Selector};
 use crate::state::{Logged, State};
+use proxy::Proxy;
 use replace::Patience;
 
 /// Purges by key that share one write to the log and one round trip to each primary.
@@ -41,9 +43,9 @@ pub struct Order {
 pub struct Receipt {
     /// That of the purge's event; of its log entry while no cache has had it; `null` for a dry run.
     pub version: Option<i64>,
-    /// How many keys it deleted, or would.
+    /// How many keys it deleted and URLs it purged, or would.
     pub removed: u64,
-    /// The caches that it is yet to be applied to. Until there is none, it is not complete.
+    /// The caches and proxies that it is yet to be applied to. Until there is none, it is not complete.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pending: Vec<String>,
     /// Why not.
@@ -66,6 +68,7 @@ pub struct Purger {
     scans: Semaphore,
     /// The versions of the purges that this process is applying now.
     in_hand: Arc<Mutex<HashSet<i64>>>,
+    done: proxy::Done,
 }
 
 impl Purger {
@@ -85,7 +88,14 @@ impl Purger {
     fn with(engine: Arc<Engine>, state: State, in_hand: Arc<Mutex<HashSet<i64>>>) -> Arc<Self> {
         let (queue, mut waiting) = mpsc::channel::<Waiting>(QUEUE);
 
-        let purger = Arc::new(Self { engine, state, queue, scans: Semaphore::new(SCANS), in_hand });
+        let purger = Arc::new(Self {
+            engine,
+            state,
+            queue,
+            scans: Semaphore::new(SCANS),
+            in_hand,
+            done: Mutex::default(),
+        });
         let weak = Arc::downgrade(&purger);
         tokio::spawn(async move {
             let mut batch = Vec::new();
@@ -112,33 +122,85 @@ impl Purger {
     /// Once it is logged, the purge is applied even if this is dropped or the process dies.
     pub async fn purge(self: &Arc<Self>, order: Order) -> Result<Receipt> {
         let stopped = || Error::passing("preheat is shutting down");
-        if is_batchable(order.mode, &order.selector) {
-            let (reply, receipt) = oneshot::channel();
-            self.queue.send((self.resolve(order).await?, reply)).await.map_err(|_| stopped())?;
-            return receipt.await.map_err(|_| stopped())?;
-        }
         let purger = self.clone();
-        let purging = tokio::spawn(async move {
+        let purging = async move {
             let purge = purger.resolve(order).await?;
-            purger.execute(vec![purge], purger.all_caches()).await?.pop().ok_or_else(stopped)
-        });
+            let proxies = Vec::from_iter(purger.proxies_for(&purge).into_iter().map(Proxy::name));
+            if !proxies.is_empty() {
+                return Box::pin(purger.execute_with(proxies, purge)).await;
+            }
+            if !is_batchable(purge.mode, &purge.selector) {
+                let caches = purger.caches_for(&purge);
+                return Box::pin(purger.execute(vec![purge], caches))
+                    .await?
+                    .pop()
+                    .ok_or_else(stopped);
+            }
+            let (reply, receipt) = oneshot::channel();
+            purger.queue.send((purge, reply)).await.map_err(|_| stopped())?;
+            receipt.await.map_err(|_| stopped())?
+        };
+        let purging = tokio::spawn(purging);
         purging.await.map_err(|_| stopped())?
     }
 
     async fn execute(&self, purges: Vec<Purge>, caches: Vec<String>) -> Result<Vec<Receipt>> {
-        let daemon = self.state.roster().own();
-        let purges =
-            purges.into_iter().map(|purge| (Purge { daemon, ..purge }, caches.clone())).collect();
-        let logged = self.state.log_purges(purges, Utc::now()).await?;
+        let logged = self.put_on_record(purges, &caches).await?;
         let _in_hand = InHand::take(&self.in_hand, &logged);
-        // One cache that is away must not hold up the others. Its keeper applies the purges later.
+        self.apply_to_ready(&logged, caches, Patience::Usual).await
+    }
+
+    async fn execute_with(&self, proxies: Vec<String>, purge: Purge) -> Result<Receipt> {
+        let caches = self.caches_for(&purge);
+        let logged = self.put_on_record(vec![purge], &[proxies, caches.clone()].concat()).await?;
+        let (_in_hand, mut logged) = (InHand::take(&self.in_hand, &logged), logged.clone());
+        let first = self.apply_to_proxies(&mut logged[0]).await?;
+        if caches.is_empty() {
+            return Ok(first);
+        }
+        // No key is replaced while a proxy is pending.
+        let patience = if first.error.is_some() { Patience::None } else { Patience::Usual };
+        let then = self.apply_to_ready(&logged, caches, patience).await?.pop().unwrap_or_default();
+        Ok(Receipt {
+            removed: first.removed + then.removed,
+            error: first.error.or(then.error),
+            ..then
+        })
+    }
+
+    async fn put_on_record(&self, purges: Vec<Purge>, pending: &[String]) -> Result<Vec<Logged>> {
+        let daemon = self.state.roster().own();
+        let purges = purges.into_iter().map(|purge| (Purge { daemon, ..purge }, pending.to_vec()));
+        self.state.log_purges(purges.collect(), Utc::now()).await
+    }
+
+    /// One cache that is away must not hold up the others. Its keeper applies the purges later.
+    async fn apply_to_ready(
+        &self,
+        logged: &[Logged],
+        caches: Vec<String>,
+        patience: Patience,
+    ) -> Result<Vec<Receipt>> {
         let [ready, _] = self.engine.by_readiness(caches);
-        let mut receipts = self.apply(&logged, &ready, Patience::Usual).await?;
+        let mut receipts = self.apply(logged, &ready, patience).await?;
         for receipt in receipts.iter_mut().filter(|receipt| receipt.error.is_none()) {
             receipt.error =
                 receipt.pending.first().map(|cache| format!("cache `{cache}` does not answer"));
         }
         Ok(receipts)
+    }
+
+    /// All, unless `purge` is only about pages that no job stores.
+    fn caches_for(&self, purge: &Purge) -> Vec<String> {
+        let catalog = &self.engine.catalog;
+        let has_keys = match &purge.selector {
+            Selector::Job(name) => catalog.job(name).is_none_or(|job| job.has_cache()),
+            Selector::Urls(_) => {
+                catalog.jobs.iter().any(|job| job.pages.is_some() && job.has_cache())
+            }
+            Selector::Keys(_) | Selector::Prefix(_) | Selector::Tags(_) => true,
+        };
+        if has_keys { self.all_caches() } else { Vec::new() }
     }
 
     fn all_caches(&self) -> Vec<String> {

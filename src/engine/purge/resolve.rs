@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{Order, Purger};
 use crate::engine::ledger::Log;
-use crate::model::{Place, Purge, Reach, Result, Selector, tagging};
+use crate::model::{Error, Job, Place, Purge, Reach, Result, Selector, tagging};
 use crate::state::Book;
 
 impl Purger {
@@ -19,10 +19,23 @@ impl Purger {
                 let (own, mut seen) = (self.engine.catalog.own_prefix(), BTreeSet::new());
                 keys.retain(|key| !key.starts_with(&own) && seen.insert(key.clone()));
             }
-            Selector::Job(name) => template = self.place(name).await?.map(|place| place.key),
-            Selector::Prefix(_) | Selector::Tags(_) => {}
+            Selector::Job(name) => {
+                let place = self.place(name).await?.filter(|place| !Job::is_proxy(&place.cache));
+                template = place.map(|place| place.key);
+            }
+            Selector::Prefix(_) | Selector::Tags(_) | Selector::Urls(_) => {}
         }
         self.with_reach(Purge::new(selector, mode, actor, template)).await
+    }
+
+    /// Fails if `selector` names a URL that no job has, as it would purge nothing.
+    pub fn check(&self, selector: &Selector) -> Result<()> {
+        let Selector::Urls(urls) = selector else { return Ok(()) };
+        let all = || self.engine.catalog.jobs.iter().filter_map(|job| job.pages.as_ref());
+        urls.iter().find(|url| !all().any(|pages| pages.could_make(url))).map_or(Ok(()), |url| {
+            Err(Error::permanent(format!("{url:.200} is no page of any URL job"))
+                .help("write it as the job's `url` makes it, or as its sitemap lists it"))
+        })
     }
 
     /// Fills in what `purge` takes from each job as things stand.
@@ -34,6 +47,11 @@ impl Purger {
         for job in &self.engine.catalog.jobs {
             let reach = match (&purge.selector, &purge.template) {
                 (Selector::Job(name), _) if job.answers_to(name) => Some(Reach::Most),
+                // A purge of keys is not to empty a CDN by chance.
+                (Selector::Job(_), _) if !job.has_cache() => None,
+                (Selector::Prefix(prefix), _) if !job.has_cache() && !prefix.contains("://") => {
+                    None
+                }
                 (Selector::Job(_), Some(template)) if job.key.overlaps(template.prefix()) => {
                     self.reach(&job.name, Book::Keys, &|key| template.could_make(key)).await?
                 }
@@ -41,8 +59,10 @@ impl Purger {
                     self.reach(&job.name, Book::Keys, &|key| key.starts_with(prefix.as_bytes()))
                         .await?
                 }
-                (Selector::Tags(tags), _) if !job.tags.is_empty() => {
-                    self.reach(&job.name, Book::Tags, &has_any_of(tags)).await?
+                (Selector::Tags(_), _) if job.tags.is_empty() => None,
+                (Selector::Urls(_), _) if job.pages.is_none() || !job.has_cache() => None,
+                (Selector::Tags(_) | Selector::Urls(_), _) => {
+                    self.reach(&job.name, Book::Tags, &has_any_of(&purge.selector)).await?
                 }
                 _ => None,
             };
@@ -86,9 +106,9 @@ impl Purger {
     }
 }
 
-/// Tells the records of a ledger's tags that have one of `tags`.
-pub(super) fn has_any_of(tags: &[String]) -> impl Fn(&[u8]) -> bool + Sync {
-    let tags: hashbrown::HashSet<_> = tags.iter().map(String::as_bytes).collect();
+/// Tells the records of a ledger's tags that `selector` names.
+pub(super) fn has_any_of(selector: &Selector) -> impl Fn(&[u8]) -> bool + Sync + use<> {
+    let tags = hashbrown::HashSet::<_>::from_iter(selector.tags());
     move |pair| tags.contains(tagging::split(pair).0)
 }
 

@@ -49,6 +49,11 @@ impl Tally {
         }
     }
 
+    pub fn note_existing(&self, key: &[u8]) {
+        self.note(key);
+        self.existing.fetch_add(1, Ordering::Relaxed);
+    }
+
     pub fn receipt(&self, purge: &Purge, engine: &Engine) -> Receipt {
         let note = match &purge.selector {
             Selector::Prefix(_) | Selector::Job(_)
@@ -86,7 +91,7 @@ impl Purger {
     /// What the purge would delete. Nothing is logged.
     pub async fn dry_run(&self, order: Order) -> Result<Receipt> {
         let (purge, tally) = (self.resolve(order).await?, Tally::new(""));
-        let [asked, away] = self.engine.by_readiness(self.all_caches());
+        let [asked, away] = self.engine.by_readiness(self.caches_for(&purge));
         for cache in &asked {
             self.strike(Stroke::Count, &purge, cache, &Replaced::default(), &tally).await?;
         }
@@ -99,6 +104,9 @@ impl Purger {
                 named.iter().zip(there).filter(|(_, there)| *there).map(|(key, _)| key.clone()),
             );
         }
+        tally.sample.lock().clear();
+        self.count_urls(&purge, &tally).await?;
+        sample.extend(tally.sample.lock().drain(..));
         let receipt = tally.receipt(&purge, &self.engine);
         let uncounted =
             away.iter().map(|cache| format!("cache `{cache}` does not answer, and is not counted"));
@@ -150,9 +158,9 @@ impl Purger {
                 let here = self.engine.catalog.copies(job).find(|copy| copy.cache == name);
                 strike.job(here.map_or(job, |copy| &copy.name)).await
             }
-            Selector::Tags(tags) => {
+            Selector::Tags(_) | Selector::Urls(_) => {
                 strike.shut_out_writers().await?;
-                strike.in_every_ledger(Book::Tags, &has_any_of(tags)).await
+                strike.in_every_ledger(Book::Tags, &has_any_of(&purge.selector)).await
             }
         }
     }

@@ -21,7 +21,7 @@ pub use postgres::{Slot, Usage};
 pub use survey::{Finding, Gravity, Survey};
 
 use super::Source;
-use crate::config::Database;
+use crate::config::Endpoint;
 use crate::model::{Error, Job, Result};
 use basket::{Basket, Commit};
 
@@ -173,7 +173,7 @@ impl Source {
 
     /// Its replication slot, whether that exists or not, if it is a database that has any.
     pub fn slot(&self, namespace: &str) -> Option<Slot> {
-        let Database::Postgres(server) = self.writable() else { return None };
+        let Endpoint::Postgres(server) = self.writable() else { return None };
         Some(Slot::new(server, namespace, &self.name))
     }
 
@@ -185,15 +185,15 @@ impl Source {
     async fn log(&self, namespace: &str) -> Result<Log> {
         match (self.slot(namespace), self.writable()) {
             (Some(slot), _) => Ok(Log::Postgres(postgres::Wal::new(slot, namespace))),
-            (_, Database::Mysql(server)) => {
+            (_, Endpoint::Mysql(server)) => {
                 mysql::Binlog::connect(server, &self.name).await.map(Log::Mysql)
             }
             _ => Err(Error::permanent("it has no log of changes")),
         }
     }
 
-    fn writable(&self) -> &Database {
-        self.config.primary.as_ref().unwrap_or(&self.config.database)
+    fn writable(&self) -> &Endpoint {
+        self.config.primary.as_ref().unwrap_or(&self.config.endpoint)
     }
 }
 

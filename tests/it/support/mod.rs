@@ -6,9 +6,11 @@ pub mod forward;
 pub mod memcached;
 pub mod process;
 pub mod project;
+pub mod proxy;
 pub mod redis;
 pub mod scene;
 pub mod sentinel;
+pub mod site;
 pub mod tls;
 
 use std::path::PathBuf;

@@ -1,0 +1,140 @@
+//! Requesting a URL job's pages, and keeping count of how that goes.
+
+use futures_util::{Stream, StreamExt, stream};
+use parking_lot::Mutex;
+use reqwest::StatusCode;
+
+use crate::http::{Body, Visit, Web, is_overload, refusal};
+use crate::model::{Error, PageReport, Pages, Result};
+
+/// After so many URLs in a row that a host does not answer or is too busy for, it is left alone.
+const PATIENCE: u32 = 100;
+
+/// What became of one URL.
+pub(super) enum Outcome {
+    /// With the first variant's body, if the job stores that.
+    Served {
+        was_cached: bool,
+        body: Option<Vec<u8>>,
+    },
+    /// 404 or 410.
+    Gone,
+    /// A redirect, or another answer that is no page and no error.
+    Elsewhere,
+    Failed,
+}
+
+pub(super) struct Visitor<'a> {
+    web: &'a Web,
+    pages: &'a Pages,
+    report: &'a Mutex<PageReport>,
+    progress: Mutex<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// Whether any URL had an answer that the job can use.
+    any_served: bool,
+    last_problem: Option<Error>,
+    unanswered: u32,
+}
+
+impl<'a> Visitor<'a> {
+    pub fn new(web: &'a Web, pages: &'a Pages, report: &'a Mutex<PageReport>) -> Self {
+        Self { web, pages, report, progress: Mutex::default() }
+    }
+
+    /// Visits the URL of each of `items`, as many at once as the hosts allow.
+    pub fn visit_all<T>(&self, items: Vec<(T, &[u8])>) -> impl Stream<Item = Result<(T, Outcome)>> {
+        let visits = Vec::from_iter(items.into_iter().map(|(item, url)| self.visit_for(item, url)));
+        stream::iter(visits).buffer_unordered(self.web.concurrency(&self.pages.access).max(1))
+    }
+
+    /// Notes a URL that is not requested.
+    pub fn note_refusal(&self, url: &str, error: Error) {
+        self.note_failure(Error { message: format!("`{url:.200}` {error}"), ..error });
+    }
+
+    pub fn note_failure(&self, error: Error) {
+        self.report.lock().note_failure(|| error.message.clone());
+        self.progress.lock().last_problem = Some(error);
+    }
+
+    /// Fails if there were URLs, and not one of them was served.
+    pub fn verdict(&self) -> Result<()> {
+        let progress = self.progress.lock();
+        let problem = progress.last_problem.clone().filter(|_| !progress.any_served);
+        problem.map_or(Ok(()), |problem| Err(problem.within("no page was served")))
+    }
+
+    async fn visit_for<T>(&self, item: T, url: &[u8]) -> Result<(T, Outcome)> {
+        self.visit(&String::from_utf8_lossy(url)).await.map(|outcome| (item, outcome))
+    }
+
+    /// Each variant in turn, whatever came of the one before. It fails only to end the run.
+    async fn visit(&self, text: &str) -> Result<Outcome> {
+        let Pages { access, variants, is_stored, .. } = self.pages;
+        let url = match access.admit(text) {
+            Ok(url) => url,
+            Err(error) => {
+                self.note_refusal(text, error);
+                return Ok(Outcome::Failed);
+            }
+        };
+        let (mut first, mut all_cached, mut failure, mut is_answered) = (None, true, None, false);
+        for headers in variants {
+            let wanted = if *is_stored && first.is_none() { Body::Keep } else { Body::Discard };
+            let visit = self.web.visit(access, &url, headers, wanted).await;
+            let mut report = self.report.lock();
+            report.requests += 1;
+            let outcome = visit.and_then(|visit| {
+                report.note_answer(visit.status.as_str(), visit.was_cached);
+                all_cached &= visit.was_cached == Some(true);
+                is_answered |= !is_overload(visit.status);
+                self.judge(visit, text, &mut report)
+            });
+            first.get_or_insert(outcome.unwrap_or_else(|error| {
+                failure.get_or_insert(error.within(format_args!("{text:.200}")));
+                Outcome::Failed
+            }));
+        }
+        if let Some(error) = failure.clone() {
+            self.note_failure(error);
+        }
+        let mut progress = self.progress.lock();
+        progress.unanswered = if is_answered { 0 } else { progress.unanswered + 1 };
+        if let Some(error) = failure.filter(|_| progress.unanswered >= PATIENCE) {
+            return Err(error.within(format_args!("{PATIENCE} URLs in a row have failed")));
+        }
+        progress.any_served |= matches!(first, Some(Outcome::Served { .. } | Outcome::Gone));
+        Ok(match first {
+            Some(Outcome::Served { body, .. }) => Outcome::Served { was_cached: all_cached, body },
+            other => other.unwrap_or(Outcome::Failed),
+        })
+    }
+
+    fn judge(
+        &self,
+        Visit { status, location, body, .. }: Visit,
+        url: &str,
+        report: &mut PageReport,
+    ) -> Result<Outcome> {
+        match status {
+            StatusCode::NOT_FOUND | StatusCode::GONE if self.pages.is_stored => Ok(Outcome::Gone),
+            _ if status.is_client_error() || status.is_server_error() => Err(refusal(status)),
+            _ if body.is_some() || status.is_success() && !self.pages.is_stored => {
+                Ok(Outcome::Served { was_cached: false, body })
+            }
+            // A further variant of a page that is stored.
+            StatusCode::OK => Ok(Outcome::Elsewhere),
+            _ => {
+                let to = location.map(|to| format!(", to {to:.200}")).unwrap_or_default();
+                let error = Error::permanent(format!("{url:.200}: it answered {status}{to}"));
+                report.remark(|| error.message.clone());
+                let help = "no redirect is followed; list the URLs that they lead to";
+                self.progress.lock().last_problem = Some(error.help(help));
+                Ok(Outcome::Elsewhere)
+            }
+        }
+    }
+}
