@@ -5,7 +5,6 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use crate::support::database::Database;
-use crate::support::process::output;
 use crate::support::project::{Project, counts};
 use crate::support::redis::{Redis, Setup, programs, version};
 use crate::support::{shared, wait_for};

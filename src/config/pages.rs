@@ -71,10 +71,7 @@ pub(super) fn read(
     );
     let mut limits = Vec::from_iter(access.hosts().map(|host| (host.to_owned(), terms.limits)));
     limits.extend(purge_limits.flatten());
-    Some((
-        Pages { shape: url.shape(home.as_ref()), url, access, variants, is_stored, purge },
-        limits,
-    ))
+    Some((Pages { shape: url.shape(), url, access, variants, is_stored, purge }, limits))
 }
 
 fn variants(value: &Value) -> Result<Vec<HeaderMap>> {

@@ -136,6 +136,7 @@ impl<'a, 'l> Batches<'a, 'l> {
 
     fn render(&mut self, rows: &Rows) -> Result<()> {
         let mut skipped = 0;
+        self.listing.iter_mut().for_each(|listing| listing.begin_rows());
         let mut wanted = |key: &[u8]| match self.refresh.only {
             Some(only) if !only.contains_key(key) => {
                 self.known
@@ -146,8 +147,10 @@ impl<'a, 'l> Batches<'a, 'l> {
             _ => true,
         };
         for row in rows.iter() {
-            let is_listed =
-                self.listing.as_mut().is_none_or(|listing| listing.admits(self.renderer, row));
+            let is_listed = self
+                .listing
+                .as_mut()
+                .is_none_or(|listing| listing.admits(self.renderer, row, &self.known.keys));
             if !is_listed || !self.renderer.render(row, &mut wanted, &mut self.filling)? {
                 skipped += 1;
             } else if let Some(groups) = &mut self.groups {

@@ -1,5 +1,7 @@
 //! A URL job's refresh. Its rows make URLs, and where it has a cache, their bodies are the values.
 
+use std::sync::Arc;
+
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 
@@ -8,7 +10,7 @@ use super::guard::{Keys, Want};
 use super::index::Index;
 use super::refresh::{Effect, Known, Refresh};
 use super::session::Session;
-use super::visit::{Outcome, Visitor};
+use super::visit::{Outcome, Visitor, texts};
 use super::writer::Writer;
 use crate::cache::Survey;
 use crate::model::{
@@ -24,7 +26,7 @@ pub(super) struct Listing<'a> {
     job: &'a Job,
     pages: &'a Pages,
     visitor: &'a Visitor<'a>,
-    /// Each key with its URL.
+    /// Each key with its URL. Where those are the same, only of the present rows.
     met: Index,
     scratch: Vec<u8>,
     /// Whether a sitemap could not be read, so that the list may lack any URL.
@@ -32,7 +34,14 @@ pub(super) struct Listing<'a> {
 }
 
 impl Listing<'_> {
-    pub fn admits(&mut self, renderer: &Renderer, row: Row<'_>) -> bool {
+    /// Call before more rows, once all keys so far have been sighted.
+    pub fn begin_rows(&mut self) {
+        if !self.pages.is_stored {
+            self.met = Index::new();
+        }
+    }
+
+    pub fn admits(&mut self, renderer: &Renderer, row: Row<'_>, sighted: &Index) -> bool {
         if matches!(self.job.input, Input::Sitemap(_)) && row.cell(Sitemap::GAP).kind != Kind::Null
         {
             self.visitor.note_failure(Error::passing(String::from_utf8_lossy(
@@ -46,12 +55,17 @@ impl Listing<'_> {
             return false;
         }
         let url = String::from_utf8_lossy(&self.scratch);
-        if let Err(error) = self.pages.access.admit(&url) {
+        if self.pages.url.may_stray()
+            && let Err(error) = self.pages.access.admit(&url)
+        {
             self.visitor.note_refusal(&url, error);
             return false;
         }
-        (!self.pages.is_stored || renderer.render_key(row, &mut self.scratch))
-            && self.met.insert(&self.scratch)
+        let may_be_new = match self.pages.is_stored {
+            true => renderer.render_key(row, &mut self.scratch),
+            false => !sighted.has_seen(&self.scratch),
+        };
+        may_be_new && self.met.insert(&self.scratch)
     }
 }
 
@@ -67,7 +81,7 @@ struct Unstored {
 impl Refresh<'_> {
     pub(super) async fn load_pages(
         &self,
-        pages: &Pages,
+        pages: &Arc<Pages>,
         reading: &mut Reading,
         known: &mut Known,
         survey: &Survey,
@@ -126,8 +140,8 @@ impl Refresh<'_> {
     /// A URL is in the ledger whatever comes of it, since a visitor may yet put it into the proxy.
     async fn warm(&self, batch: &Batch, visitor: &Visitor<'_>, writer: Writer<'_>) -> Result<()> {
         writer.keys.add(batch.new_keys()).await?;
-        let urls = batch.entries.iter().map(|entry| ((), entry.key())).collect();
-        let count = async |((), outcome)| {
+        let urls = texts(batch.entries.iter().map(|entry| entry.key()));
+        let count = async |(_, outcome)| {
             self.counts.send_modify(|counts| match outcome {
                 Outcome::Served { was_cached: true, .. } => counts.unchanged += 1,
                 Outcome::Served { .. } => counts.created += 1,
@@ -135,7 +149,7 @@ impl Refresh<'_> {
             });
             Ok(())
         };
-        visitor.visit_all(urls).try_for_each(&count).await
+        visitor.visit_all(urls)?.try_for_each(&count).await
     }
 
     async fn store(
@@ -146,8 +160,8 @@ impl Refresh<'_> {
         survey: &Survey,
         unstored: &Mutex<Unstored>,
     ) -> Result<()> {
-        let urls = batch.entries.iter().map(|entry| entry.part(0)).enumerate().collect();
-        let mut visits = std::pin::pin!(visitor.visit_all(urls));
+        let urls = texts(batch.entries.iter().map(|entry| entry.part(0)));
+        let mut visits = std::pin::pin!(visitor.visit_all(urls)?);
         let (mut bodies, mut indices) = (Entries::default(), Vec::new());
         loop {
             let visit = visits.try_next().await?;
@@ -199,10 +213,10 @@ impl Refresh<'_> {
 
 impl Session<'_> {
     /// Requests URLs that a proxy has dropped. That one fails is no reason for a full run.
-    pub(super) async fn warm_again(&self, pages: &Pages, urls: &Keys) -> Result<()> {
+    pub(super) async fn warm_again(&self, pages: &Arc<Pages>, urls: &Keys) -> Result<()> {
         let report = Mutex::default();
         let visitor = Visitor::new(&self.engine.web, pages, &report);
-        let visits = visitor.visit_all(urls.keys().map(|url| ((), &url[..])).collect());
+        let visits = visitor.visit_all(texts(urls.keys().map(Vec::as_slice)))?;
         visits.try_for_each(|_| std::future::ready(Ok(()))).await?;
         for problem in &report.lock().problems {
             tracing::warn!(job = self.job.name, "a purged page was not warmed again: {problem}");

@@ -4,7 +4,7 @@
 //! - Nothing is removed until the whole source has been read and all of it confirmed.
 //! - A batch is rendered only when a lane is free, so a slow cache slows the read.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::TryStreamExt;
 use hashbrown::HashSet;
@@ -39,7 +39,7 @@ pub(super) struct Refresh<'a> {
     pub catalog: &'a Catalog,
     pub cache: &'a Cache,
     pub source: &'a Source,
-    pub web: &'a Web,
+    pub web: &'a Arc<Web>,
     /// Only a plan can be without.
     pub state: Option<&'a State>,
     pub history: &'a History,

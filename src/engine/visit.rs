@@ -1,10 +1,12 @@
-//! Requesting a URL job's pages, and keeping count of how that goes.
+//! What the answers to a URL job's requests mean, and the count of them.
 
-use futures_util::{Stream, StreamExt, stream};
+use std::sync::Arc;
+
+use futures_util::{Stream, StreamExt};
 use parking_lot::Mutex;
 use reqwest::StatusCode;
 
-use crate::http::{Body, Visit, Web, is_overload, refusal};
+use crate::http::{Visit, Web, is_overload, refusal};
 use crate::model::{Error, PageReport, Pages, Result};
 
 /// After so many URLs in a row that a host does not answer or is too busy for, it is left alone.
@@ -25,8 +27,8 @@ pub(super) enum Outcome {
 }
 
 pub(super) struct Visitor<'a> {
-    web: &'a Web,
-    pages: &'a Pages,
+    web: &'a Arc<Web>,
+    pages: &'a Arc<Pages>,
     report: &'a Mutex<PageReport>,
     progress: Mutex<Progress>,
 }
@@ -40,14 +42,17 @@ struct Progress {
 }
 
 impl<'a> Visitor<'a> {
-    pub fn new(web: &'a Web, pages: &'a Pages, report: &'a Mutex<PageReport>) -> Self {
+    pub fn new(web: &'a Arc<Web>, pages: &'a Arc<Pages>, report: &'a Mutex<PageReport>) -> Self {
         Self { web, pages, report, progress: Mutex::default() }
     }
 
-    /// Visits the URL of each of `items`, as many at once as the hosts allow.
-    pub fn visit_all<T>(&self, items: Vec<(T, &[u8])>) -> impl Stream<Item = Result<(T, Outcome)>> {
-        let visits = Vec::from_iter(items.into_iter().map(|(item, url)| self.visit_for(item, url)));
-        stream::iter(visits).buffer_unordered(self.web.concurrency(&self.pages.access).max(1))
+    /// What became of each of `urls`, by its index. It fails only to end the run.
+    pub fn visit_all(
+        &self,
+        urls: Vec<String>,
+    ) -> Result<impl Stream<Item = Result<(usize, Outcome)>>> {
+        let visits = self.web.visit_all(self.pages, urls.clone())?;
+        Ok(visits.map(move |(index, visits)| Ok((index, self.conclude(&urls[index], visits)?))))
     }
 
     /// Notes a URL that is not requested.
@@ -67,24 +72,9 @@ impl<'a> Visitor<'a> {
         problem.map_or(Ok(()), |problem| Err(problem.within("no page was served")))
     }
 
-    async fn visit_for<T>(&self, item: T, url: &[u8]) -> Result<(T, Outcome)> {
-        self.visit(&String::from_utf8_lossy(url)).await.map(|outcome| (item, outcome))
-    }
-
-    /// Each variant in turn, whatever came of the one before. It fails only to end the run.
-    async fn visit(&self, text: &str) -> Result<Outcome> {
-        let Pages { access, variants, is_stored, .. } = self.pages;
-        let url = match access.admit(text) {
-            Ok(url) => url,
-            Err(error) => {
-                self.note_refusal(text, error);
-                return Ok(Outcome::Failed);
-            }
-        };
+    fn conclude(&self, text: &str, visits: Vec<Result<Visit>>) -> Result<Outcome> {
         let (mut first, mut all_cached, mut failure, mut is_answered) = (None, true, None, false);
-        for headers in variants {
-            let wanted = if *is_stored && first.is_none() { Body::Keep } else { Body::Discard };
-            let visit = self.web.visit(access, &url, headers, wanted).await;
+        for visit in visits {
             let mut report = self.report.lock();
             report.requests += 1;
             let outcome = visit.and_then(|visit| {
@@ -137,4 +127,8 @@ impl<'a> Visitor<'a> {
             }
         }
     }
+}
+
+pub(super) fn texts<'u>(urls: impl Iterator<Item = &'u [u8]>) -> Vec<String> {
+    urls.map(|url| String::from_utf8_lossy(url).into_owned()).collect()
 }

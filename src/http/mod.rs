@@ -1,6 +1,7 @@
 //! The HTTP requests that preheat makes.
 
 mod body;
+mod crawl;
 mod download;
 mod hosts;
 mod link;
@@ -12,11 +13,11 @@ mod webhook;
 
 use std::path::Path;
 
-use reqwest::{Certificate, Client, redirect};
+use reqwest::{Certificate, Client, redirect, retry};
 
 pub use body::explain;
 pub use download::Downloader;
-pub use page::{Body, Visit};
+pub use page::Visit;
 pub use pinned::pinned_to;
 pub use shelf::Shelf;
 pub use web::{Web, is_overload, refusal};
@@ -24,9 +25,10 @@ pub use webhook::Webhook;
 
 use crate::model::{Error, Result};
 
-/// It has no time limit. Nor does it follow a redirect, which may lead to a place that nobody configured.
+/// It has no time limit, and repeats nothing. Nor does it follow a redirect, which may lead to a place that nobody configured.
 fn client(ca_file: Option<&Path>) -> Result<Client> {
-    let mut client = Client::builder().redirect(redirect::Policy::none()).user_agent("preheat");
+    let client = Client::builder().redirect(redirect::Policy::none()).retry(retry::never());
+    let mut client = client.user_agent("preheat");
     if let Some(path) = ca_file {
         let pem = std::fs::read(path).map_err(Error::permanent)?;
         client =

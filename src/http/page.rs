@@ -35,14 +35,14 @@ pub struct Visit {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Body {
+pub(super) enum Body {
     Keep,
     Discard,
 }
 
 impl Web {
     /// It reads the body in any case, as a proxy may not keep a page that was left halfway.
-    pub async fn visit(
+    pub(super) async fn visit(
         &self,
         access: &Access,
         url: &Url,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, sleep, timeout_at};
 use url::Url;
 
+use super::crawl::Crawler;
 use super::hosts::Hosts;
 use crate::model::{Access, Error, HostLimits, Result, Retry, host_of};
 
@@ -30,6 +32,7 @@ pub struct Web {
     hosts: Hosts,
     /// By the certificates that they trust.
     clients: Mutex<HashMap<Option<PathBuf>, Client>>,
+    crawler: OnceLock<Result<Crawler>>,
 }
 
 pub(super) struct Ask<'a> {
@@ -95,6 +98,10 @@ impl Web {
                 }
             }
         }
+    }
+
+    pub(super) fn crawler(&self) -> Result<&Crawler> {
+        self.crawler.get_or_init(Crawler::start).as_ref().map_err(Error::clone)
     }
 
     fn client(&self, access: &Access) -> Result<Client> {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 use utoipa::ToSchema;
 
-use super::{Access, Error, ProxyPurge, Result, Template, host_of, web_url};
+use super::{Access, Error, ProxyPurge, Result, Template, web_url};
 
 /// All that can mean something in a URL.
 pub(super) const RESERVED: &AsciiSet =
@@ -44,12 +44,21 @@ impl Pages {
 
 /// A template whose columns are percent-encoded, but for those written `{+column}`.
 #[derive(Clone, Debug)]
-pub struct UrlTemplate(Template);
+pub struct UrlTemplate(Template, Form);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Form {
+    /// Its fixed text is spelled as a server sees it, and so is all that it makes.
+    Encoded,
+    /// It has a `{+column}`.
+    Open,
+    /// That of a sitemap, whose rows are spelled so already.
+    Listed,
+}
 
 impl UrlTemplate {
-    /// That for a sitemap's rows.
     pub fn listed() -> Self {
-        Self(Template::bare("+url"))
+        Self(Template::bare("+url"), Form::Listed)
     }
 
     /// With the place that it leads to, unless a column says that.
@@ -57,7 +66,7 @@ impl UrlTemplate {
         let (prefix, first) = (template.prefix(), template.columns().first());
         let is_raw = first.is_some_and(|column| column.starts_with('+'));
         if prefix.is_empty() && is_raw {
-            return Ok((Self(template), None));
+            return Ok((Self(template, Form::Open), None));
         }
         let after_scheme = prefix.split_once("://").map(|(_, rest)| rest);
         let ends_its_host = after_scheme.is_some_and(|rest| rest.contains(['/', '?']));
@@ -67,8 +76,27 @@ impl UrlTemplate {
                     "put the column after a `/`; one that holds a whole path or URL is written {+column}",
                 ))
             }
-            (_, home) => Ok((Self(template), Some(home?))),
-        }
+            (_, home) => {
+  let home = home?;
+  Ok((Self::spelled(&template).unwrap_or(Self(template, Form::Open)), Some(home)))
+}
+}
+    }
+
+    fn spelled(template: &Template) -> Option<Self> {
+        const HOLE: &str = "preheat0hole";
+        let url = web_url(&template.literals().join(HOLE), None).ok()?;
+        let spelled = template.with_literals(url.as_str().split(HOLE))?;
+        template
+            .columns()
+            .iter()
+            .all(|name| !name.starts_with('+'))
+            .then_some(Self(spelled, Form::Encoded))
+    }
+
+    /// Whether a row can make it lead to another host.
+    pub fn may_stray(&self) -> bool {
+        self.1 != Form::Encoded
     }
 
     /// The same, with the columns' bare names.
@@ -94,22 +122,18 @@ impl UrlTemplate {
             }
             text += after;
         }
-        out.extend_from_slice(web_url(&text, None).map_or(text, String::from).as_bytes());
+        if self.1 == Form::Open {
+            text = web_url(&text, None).map_or(text, String::from);
+        }
+        out.extend_from_slice(text.as_bytes());
         true
     }
 
     /// A template that fits every URL that this one makes.
-    pub fn shape(&self, home: Option<&Url>) -> Template {
-        const HOLE: &str = "preheat0hole";
-
-        let is_whole = self.0.columns().iter().any(|name| name.starts_with('+'));
-        let spelled = self.0.literals().join(HOLE);
-        let fixed = web_url(&spelled, None)
-            .ok()
-            .filter(|url| !is_whole && home.is_some_and(|home| host_of(home) == host_of(url)));
-        match fixed {
-            Some(url) => Template::between(url.as_str().split(HOLE)),
-            None => Template::between(["http", ""].into_iter()),
+    pub fn shape(&self) -> Template {
+        match self.1 {
+            Form::Encoded => self.0.clone(),
+            Form::Open | Form::Listed => Template::bare("…").behind("http"),
         }
     }
 }
@@ -167,6 +191,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::model::host_of;
 
     #[test]
     fn no_column_may_be_part_of_the_host() {
@@ -193,12 +218,12 @@ mod tests {
 
         #[test]
         fn a_value_stays_one_value(a in "(?s).{1,6}|[./\\\\?#@%2e\r\n ]{1,6}", b in "(?s).{0,6}|[&=#+.]{0,4}") {
-            let (template, home) = UrlTemplate::new("HTTPS://Shop.test/é/{a}/x?b={b}".parse().unwrap()).unwrap();
+            let (template, _) = UrlTemplate::new("HTTPS://Shop.test/é/{a}/x?b={b}".parse().unwrap()).unwrap();
             let mut out = Vec::new();
             let is_made = template.write([Some(a.as_bytes()), Some(b.as_bytes())].into_iter(), &mut out);
             prop_assert_eq!(is_made, a != "." && a != "..");
             if is_made {
-                prop_assert!(template.shape(home.as_ref()).could_make(&out));
+                prop_assert!(template.shape().could_make(&out));
                 let url = Url::parse(str::from_utf8(&out).unwrap()).unwrap();
                 let path: Vec<_> = url.path_segments().unwrap().map(|it| percent_decode_str(it).decode_utf8().unwrap()).collect();
                 prop_assert_eq!((host_of(&url), path), ("shop.test", vec!["é".into(), a.into(), "x".into()]));

@@ -96,10 +96,11 @@ impl Template {
         Self { literals: vec![String::new(); 2], columns: vec![column.to_owned()] }
     }
 
-    /// That with a column between each two of `literals`.
-    pub fn between<'a>(literals: impl Iterator<Item = &'a str>) -> Self {
+    /// The same columns between other `literals`, if those are as many.
+    pub fn with_literals<'a>(&self, literals: impl Iterator<Item = &'a str>) -> Option<Self> {
         let literals = Vec::from_iter(literals.map(str::to_owned));
-        Self { columns: vec!["…".into(); literals.len() - 1], literals }
+        (literals.len() == self.literals.len())
+            .then(|| Self { literals, columns: self.columns.clone() })
     }
 
     /// How `text` is written in a template.
