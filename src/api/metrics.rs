@@ -179,7 +179,7 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
                 succeeded(vec![label], time.timestamp() as f64);
             }
         }
-        for cache in api.engine.catalog().caches.keys() {
+        for cache in &api.engine.catalog().purged_at().collect::<Vec<_>>() {
             let lacking = || purges.iter().filter(|(_, caches)| caches.contains(cache));
             let waited =
                 lacking().map(|(version, _)| chrono::Utc::now().timestamp_micros() - version);

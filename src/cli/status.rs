@@ -46,8 +46,9 @@ pub(super) async fn status(
     }
     if let Some(pending) = jobs.iter().map(|job| job.pending_purges).max().filter(|most| *most > 0)
     {
-        let error = Error::passing(format!("purges are pending, up to {pending} for a cache"))
-            .help("see the daemon's log for why");
+        let error =
+            Error::passing(format!("purges are pending, up to {pending} for a cache or a proxy"))
+                .help("see the daemon's log for why");
         context.output.warnings(&[Problem::new(Level::Warning, error, None)]);
     }
     Ok(if check && jobs.iter().any(|job| !job.healthy) { Exit::Failed } else { Exit::Done })

@@ -127,7 +127,7 @@ fn from_sitemap(site: &Site, typed: Result<Url, String>, requests: &mut Requests
     requests.terms.log_in(&typed, &Login::default());
     let url = web_url(typed.as_str(), None).ok()?;
     let is_there = site.terms.access(Some(&site.url), &[], 0).trusts(&url);
-    let theirs = if is_there { site.terms.clone() } else { site.terms.without_headers() };
+    let theirs = if is_there { site.terms.clone() } else { site.terms.without_secrets() };
     requests.terms = requests.terms.over(&theirs);
     let access = requests.terms.access(Some(&url), &requests.allowed, USUAL_MAX_BODY);
     Some(Input::Sitemap(Sitemap { url, access }.into()))

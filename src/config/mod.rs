@@ -176,12 +176,16 @@ impl Catalog {
         self.jobs.iter().filter(|job| job.is_first_copy())
     }
 
-    /// Whether `name` is that of a cache, or of a proxy that a job purges.
+    /// The names of the caches, and of the proxies that jobs purge.
+    pub fn purged_at(&self) -> impl Iterator<Item = String> {
+        let with_proxy = self
+            .first_copies()
+            .filter(|job| job.pages.as_ref().is_some_and(|pages| pages.purge.is_some()));
+        self.caches.keys().cloned().chain(with_proxy.map(|job| Job::proxy_of(&job.family)))
+    }
+
     pub fn is_purged_at(&self, name: &str) -> bool {
-        let has_proxy =
-            |job: &&Arc<Job>| job.pages.as_ref().is_some_and(|pages| pages.purge.is_some());
-        self.caches.contains_key(name)
-            || self.jobs.iter().filter(has_proxy).any(|job| Job::proxy_of(&job.family) == name)
+        self.purged_at().any(|known| known == name)
     }
 
     /// Where the job of this `name` keeps copies of its source's pages.

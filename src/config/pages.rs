@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bytesize::MIB;
 use reqwest::Method;
-use reqwest::header::HeaderMap;
+use reqwest::header::{ACCEPT_ENCODING, HeaderMap};
 use url::Url;
 
 use super::input::{Requests, USUAL_MAX_BODY};
@@ -30,7 +30,8 @@ pub(super) fn read(
 ) -> Option<(Pages, Vec<(String, HostLimits)>)> {
     let (is_stored, mut terms) = (section.has("key"), terms.clone());
     let url = section.optional("url", |value| {
-        let typed = secret::expand_for_template(text(value)?.trim())?;
+        let (typed, secrets) = split_off_secrets(text(value)?.trim())?;
+        terms.parameters = secrets;
         let whole = match site.filter(|_| typed.starts_with('/')) {
             Some(site) => {
                 terms = terms.over(&site.terms);
@@ -43,6 +44,20 @@ pub(super) fn read(
         UrlTemplate::new(template)
     });
     let variants = section.optional("variants", variants).unwrap_or_else(|| vec![HeaderMap::new()]);
+    let asks_for = |encoding| {
+        variants[0]
+            .get(ACCEPT_ENCODING)
+            .and_then(|it| it.to_str().ok())
+            .is_some_and(|it| it.contains(encoding))
+    };
+    if is_stored && ["br", "zstd"].into_iter().any(asks_for) {
+        let error =
+            Error::permanent("begins with one whose body could not be decompressed for storing");
+        section.error(
+            "variants",
+            error.help("put one first that asks for gzip alone, or for nothing"),
+        );
+    }
     let (purge, purge_limits) = purge(section, folder, is_stored).unzip();
     if !section.has("sitemap") {
         section.demand("url", "\"https://shop.example/products/{id}\", or a `sitemap`");
@@ -72,6 +87,21 @@ pub(super) fn read(
     let mut limits = Vec::from_iter(access.hosts().map(|host| (host.to_owned(), terms.limits)));
     limits.extend(purge_limits.flatten());
     Some((Pages { shape: url.shape(), url, access, variants, is_stored, purge }, limits))
+}
+
+/// The text of a template, and those parameters of its query that come from the environment.
+fn split_off_secrets(typed: &str) -> Result<(String, Vec<(String, String)>)> {
+    let (place, query) = typed.split_once('?').unwrap_or((typed, ""));
+    let (secrets, others): (Vec<_>, Vec<_>) =
+        query.split_terminator('&').partition(|pair| pair.contains("=${"));
+    let mark = if others.is_empty() { "" } else { "?" };
+    let secrets = secrets.into_iter().filter_map(|pair| pair.split_once('='));
+    Ok((
+        secret::expand_for_template(&format!("{place}{mark}{}", others.join("&")))?,
+        secrets
+            .map(|(name, value)| Ok((name.to_owned(), secret::expand(value)?)))
+            .collect::<Result<_>>()?,
+    ))
 }
 
 fn variants(value: &Value) -> Result<Vec<HeaderMap>> {

@@ -14,7 +14,7 @@ use super::endpoint::size;
 use super::file::read_text;
 use super::section::{Section, Value, count, text, texts, whole};
 use super::{Login, duration, secret};
-use crate::model::{Access, Error, HostLimits, Result, host_of, web_url};
+use crate::model::{Access, Error, HostLimits, Result, host_of, web_url, without_query};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const HEADERS_FORM: &str = "write it as in { Accept-Language = \"de\" }";
@@ -22,7 +22,7 @@ const HEADERS_FORM: &str = "write it as in { Accept-Language = \"de\" }";
 /// A base URL, and how to ask there.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Site {
-    /// Its query may hold a secret.
+    /// Without its query, which may hold a secret, and is among the `terms`.
     pub url: Url,
     pub terms: Terms,
 }
@@ -31,6 +31,7 @@ pub struct Site {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Terms {
     headers: HeaderMap,
+    pub(super) parameters: Vec<(String, String)>,
     timeout: Option<Duration>,
     max_body: Option<u64>,
     ca_file: Option<PathBuf>,
@@ -43,21 +44,20 @@ impl Site {
         let mut terms =
             Terms { ca_file: login.ca_file.clone(), ..Terms::read_but_files(section, folder) };
         terms.log_in(typed, &login);
-        Some(Self { url: web_url(typed.as_str(), None).ok()?, terms })
+        terms.parameters = typed.query_pairs().into_owned().collect();
+        Some(Self { url: web_url(without_query(typed), None).ok()?, terms })
     }
 
-    /// The text of `path` below its URL, whose query it keeps.
+    /// The text of `path` below its URL.
     pub(super) fn below(&self, path: &str) -> String {
-        let base = crate::model::without_query(&self.url);
-        let mut text = match path {
-            "" => base.to_owned(),
-            _ if path.starts_with('?') => format!("{base}{path}"),
-            _ => format!("{}/{}", base.trim_end_matches('/'), path.trim_start_matches('/')),
-        };
-        if let Some(query) = self.url.query() {
-            text.extend([if text.contains('?') { "&" } else { "?" }, query]);
+        match path.is_empty() || path.starts_with('?') {
+            true => format!("{}{path}", self.url),
+            false => format!(
+                "{}/{}",
+                self.url.as_str().trim_end_matches('/'),
+                path.trim_start_matches('/')
+            ),
         }
-        text
     }
 }
 
@@ -86,6 +86,7 @@ impl Terms {
                 }),
             timeout: section.optional("request_timeout", duration::positive),
             max_body: section.optional("max_body", |value| size(value, 1000)),
+            parameters: Vec::new(),
             ca_file: None,
             limits: limits(section),
         }
@@ -111,6 +112,7 @@ impl Terms {
         headers.extend(self.headers.clone());
         Self {
             headers,
+            parameters: [&self.parameters[..], &others.parameters].concat(),
             timeout: self.timeout.or(others.timeout),
             max_body: self.max_body.or(others.max_body),
             ca_file: self.ca_file.clone().or(others.ca_file.clone()),
@@ -118,10 +120,10 @@ impl Terms {
         }
     }
 
-    /// The same, for a host that the headers are not meant for.
+    /// The same, for a host that the secrets are not meant for.
     #[must_use]
-    pub(super) fn without_headers(&self) -> Self {
-        Self { headers: HeaderMap::new(), ..self.clone() }
+    pub(super) fn without_secrets(&self) -> Self {
+        Self { headers: HeaderMap::new(), parameters: Vec::new(), ..self.clone() }
     }
 
     pub(super) fn access(
@@ -134,6 +136,7 @@ impl Terms {
         Access {
             home: home.cloned(),
             headers: self.headers.clone(),
+            parameters: self.parameters.clone(),
             allowed: others.cloned().collect(),
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
             max_body: self.max_body.unwrap_or(usual_max_body),

@@ -72,7 +72,10 @@ impl Engine {
         {
             ttl = ttl.or(cache.ttl(key.as_bytes()).await?);
         }
-        let comparison = match job.filter(|job| job.filter.is_none() && job.has_cache()) {
+        let comparison = match job.filter(|job| job.filter.is_none()) {
+            Some(job) if !job.has_cache() => Some(Err(Error::permanent(
+                "it is a page in a proxy, which cannot be asked what it has",
+            ))),
             Some(job) => Some(self.compare_one(job, key).await),
             None => None,
         };
@@ -98,7 +101,8 @@ impl Engine {
             (History::default(), Preview::new(0), watch::Sender::default());
         let keys = HashMap::from([(key.into(), Want::Load)]);
         let refresh = Refresh::of(self, job, None, &history, Effect::Preview(&preview), &counts);
-        let loading = Refresh { force: true, ..refresh }.load_only(
+        let visits = parking_lot::Mutex::default();
+        let loading = Refresh { force: true, visits: Some(&visits), ..refresh }.load_only(
             &keys,
             job.lookup.as_ref(),
             Known::nothing(),
@@ -109,6 +113,11 @@ impl Engine {
             paused = self.source(job).paused() => return Err(paused),
             loaded = tokio::time::timeout(SOURCE_TIMEOUT, loading) => loaded.map_err(too_slow)?.map(drop)?,
         }
+        visits
+            .into_inner()
+            .problems
+            .pop()
+            .map_or(Ok(()), |problem| Err(Error::passing(problem)))?;
         Ok(match *counts.borrow() {
             Counts { unchanged: 1, .. } => Comparison::Same,
             Counts { updated: 1, .. } => Comparison::Different,

@@ -77,6 +77,8 @@ struct View {
     pass: Arc<Pass>,
     /// What the full read must not write, and what the narrowed read must not.
     purged: [Purged; 2],
+    /// The pages that the job's proxy is yet to drop.
+    in_proxy: Purged,
     next: Round,
     overflowed: bool,
     has_full_read: bool,
@@ -134,6 +136,7 @@ impl<'a> Guard<'a> {
         let mut view = View {
             pass,
             purged: Default::default(),
+            in_proxy: Purged::default(),
             next: Round::default(),
             overflowed: false,
             has_full_read,
@@ -219,6 +222,11 @@ impl<'a> Guard<'a> {
         self.view().purged[Lane::Full as usize].covers(key)
     }
 
+    /// Whether a request for the page of `key` may still get what was purged. It is wanted afterwards.
+    pub fn awaits_proxy(&self, key: &[u8]) -> bool {
+        self.view().in_proxy.covers(key)
+    }
+
     /// Takes the keys that are wanted. Their read must begin after this.
     pub fn begin_round(&self) -> Round {
         let mut view = self.view();
@@ -285,6 +293,10 @@ impl View {
                 self.next.asked.extend((want == Want::Serve).then(|| key.clone()));
                 self.next.want(key, want);
             }
+        }
+        if job.pages.is_some() {
+            self.in_proxy = Purged::default();
+            tail.behind_a_proxy().for_each(|logged| self.in_proxy.add(&logged.purge, job));
         }
         self.next.reread =
             tail.ready_up_to(|logged| matches!(logged.purge.reach(job), Some(Reach::Keys(_))));

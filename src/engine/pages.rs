@@ -160,11 +160,16 @@ impl Refresh<'_> {
         survey: &Survey,
         unstored: &Mutex<Unstored>,
     ) -> Result<()> {
-        let urls = texts(batch.entries.iter().map(|entry| entry.part(0)));
+        let is_early = |index: &usize| matches!(self.effect, Effect::Write(writer) if writer.guard.awaits_proxy(batch.entries.get(*index).key()));
+        let (early, asked): (Vec<_>, Vec<_>) = (0..batch.entries.len()).partition(is_early);
+        early
+            .into_iter()
+            .for_each(|index| self.leave(batch, index, &Outcome::Elsewhere, &mut unstored.lock()));
+        let urls = texts(asked.iter().map(|index| batch.entries.get(*index).part(0)));
         let mut visits = std::pin::pin!(visitor.visit_all(urls)?);
         let (mut bodies, mut indices) = (Entries::default(), Vec::new());
         loop {
-            let visit = visits.try_next().await?;
+            let visit = visits.try_next().await?.map(|(at, outcome)| (asked[at], outcome));
             let has_ended = visit.is_none();
             match visit {
                 Some((index, Outcome::Served { body: Some(body), .. })) => {

@@ -291,6 +291,10 @@ pub(super) fn conclude(
                 Some(_) if keys == 0 => format!(
                     "over half of its members have no row any more: about {held}; the old filter stays"
                 ),
+                _ if job.pages.is_some() => format!(
+                    "over half of its pages are gone or no longer listed: {held} of {}",
+                    held + keys
+                ),
                 _ => {
                     format!("over half of its keys have no row any more: {held} of {}", held + keys)
                 }

@@ -56,6 +56,12 @@ impl Tail {
         first.map_or(self.position, |(logged, _)| logged.version - 1)
     }
 
+    /// The purges that are not ready, and were pending for a proxy.
+    pub fn behind_a_proxy(&self) -> impl Iterator<Item = &Logged> {
+        let waiting = self.waiting.iter().map(|(logged, _)| &**logged);
+        waiting.filter(|logged| logged.pending.iter().any(|name| Job::is_proxy(name)))
+    }
+
     /// Changes nothing if it fails or is dropped.
     pub async fn advance(&mut self, state: &State) -> Result<Step> {
         let log = state.position().await?;

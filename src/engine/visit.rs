@@ -31,6 +31,7 @@ pub(super) struct Visitor<'a> {
     pages: &'a Arc<Pages>,
     report: &'a Mutex<PageReport>,
     progress: Mutex<Progress>,
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Default)]
@@ -43,7 +44,7 @@ struct Progress {
 
 impl<'a> Visitor<'a> {
     pub fn new(web: &'a Arc<Web>, pages: &'a Arc<Pages>, report: &'a Mutex<PageReport>) -> Self {
-        Self { web, pages, report, progress: Mutex::default() }
+        Self { web, pages, report, progress: Mutex::default(), turn: Arc::default() }
     }
 
     /// What became of each of `urls`, by its index. It fails only to end the run.
@@ -51,7 +52,8 @@ impl<'a> Visitor<'a> {
         &self,
         urls: Vec<String>,
     ) -> Result<impl Stream<Item = Result<(usize, Outcome)>>> {
-        let visits = self.web.visit_all(self.pages, urls.clone())?;
+        let parsed = urls.iter().map(|url| self.pages.access.admit(url)).collect();
+        let visits = self.web.visit_all(self.pages, parsed, &self.turn)?;
         Ok(visits.map(move |(index, visits)| Ok((index, self.conclude(&urls[index], visits)?))))
     }
 

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use tokio::runtime::{Builder, Handle};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::task::AbortOnDropHandle;
+use url::Url;
 
 use super::page::{Body, Visit};
 use super::web::Web;
@@ -41,13 +42,20 @@ impl Crawler {
 
 impl Web {
     /// Requests each of `urls`, as many at once as the hosts allow, until the stream is dropped.
+    /// They begin when all that had the `turn` before have begun, which keeps few requests waiting.
     pub fn visit_all(
         self: &Arc<Self>,
         pages: &Arc<Pages>,
-        urls: Vec<String>,
+        urls: Vec<Result<Url>>,
+        turn: &Arc<Mutex<()>>,
     ) -> Result<impl Stream<Item = Visits> + use<>> {
         let (bundles, received) = mpsc::channel(1);
-        let task = self.crawler()?.runtime.spawn(self.clone().crawl(pages.clone(), urls, bundles));
+        let task = self.crawler()?.runtime.spawn(self.clone().crawl(
+            pages.clone(),
+            urls,
+            turn.clone(),
+            bundles,
+        ));
         let bundles = stream::unfold(
             (received, AbortOnDropHandle::new(task)),
             |(mut received, task)| async move {
@@ -60,12 +68,15 @@ impl Web {
     async fn crawl(
         self: Arc<Self>,
         pages: Arc<Pages>,
-        urls: Vec<String>,
+        urls: Vec<Result<Url>>,
+        turn: Arc<Mutex<()>>,
         bundles: mpsc::Sender<Vec<Visits>>,
     ) {
-        let visits = stream::iter(urls)
-            .enumerate()
-            .map(|(index, url)| self.visit_variants(&pages, index, url));
+        let (mut turn, count) = (Some(turn.lock().await), urls.len());
+        let visits = stream::iter(urls).enumerate().map(|(index, url)| {
+            turn.take_if(|_| index + 1 == count);
+            self.visit_variants(&pages, index, url)
+        });
         let mut visits = visits.buffer_unordered(self.concurrency(&pages.access).max(1));
         let (mut bundle, mut size, mut clock) = (Vec::new(), 0, interval(GATHERING));
         clock.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -89,8 +100,8 @@ impl Web {
     }
 
     /// Each in turn, whatever came of the one before.
-    async fn visit_variants(&self, pages: &Pages, index: usize, url: String) -> Visits {
-        let url = match pages.access.admit(&url) {
+    async fn visit_variants(&self, pages: &Pages, index: usize, url: Result<Url>) -> Visits {
+        let url = match url {
             Ok(url) => url,
             Err(error) => return (index, vec![Err(error)]),
         };

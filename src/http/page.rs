@@ -28,7 +28,7 @@ pub struct Visit {
     pub status: StatusCode,
     /// `None` if no header tells.
     pub was_cached: Option<bool>,
-    /// Where a redirect leads.
+    /// Where a redirect leads, without a query, which may repeat a secret.
     pub location: Option<String>,
     /// Decompressed, if it was asked for and the status is 200.
     pub body: Option<Vec<u8>>,
@@ -68,7 +68,8 @@ impl Web {
             .response
             .headers()
             .get(LOCATION)
-            .map(|to| String::from_utf8_lossy(to.as_bytes()).into());
+            .and_then(|to| to.to_str().ok()?.split('?').next())
+            .map(str::to_owned);
         Ok(Visit { status, was_cached, location, body })
     }
 
@@ -85,7 +86,8 @@ impl Web {
                 self.send(&pages.access, Ask { method, url, headers: &headers, body }).await?;
             let status = answer.response.status();
             // That is how a proxy says that it had no copy, and how an API says that its URL is wrong.
-            let is_proxy = host_of(url) == host_of(page) || purge.method.as_str() == "PURGE";
+            let is_proxy = !purge.is_for_all() && host_of(url) == host_of(page)
+                || purge.method.as_str() == "PURGE";
             let had_none = is_proxy && matches!(status.as_u16(), 404 | 410 | 412);
             // A page that is fetched anew in place of a purge may be a redirect.
             let is_replaced = purge.method == Method::GET && url == page && status.is_redirection();
@@ -100,7 +102,8 @@ impl Web {
 
 fn was_cached(headers: &HeaderMap) -> Option<bool> {
     let text = |name| headers.get_all(name).iter().next_back()?.to_str().ok();
-    let by_word = VERDICTS.into_iter().filter_map(text).find_map(|list| {
+    let tells = |name: &&str| headers.keys().any(|there| there.as_str() == *name);
+    let by_word = VERDICTS.into_iter().filter(tells).filter_map(text).find_map(|list| {
         // Of a chain of caches, the last is the nearest.
         let verdict = list.rsplit(',').next()?.to_ascii_lowercase();
         let says = |words: &[&str]| words.iter().any(|word| verdict.contains(word));

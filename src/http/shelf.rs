@@ -17,6 +17,8 @@ use tempfile::{NamedTempFile, TempPath};
 use url::Url;
 use xxhash_rust::xxh3::Xxh3;
 
+use crate::model::Access;
+
 /// For one read.
 pub struct Shelf {
     folder: PathBuf,
@@ -45,9 +47,10 @@ pub(super) struct Copy {
 }
 
 impl Shelf {
-    pub fn new(folder: &Path, headers: &HeaderMap) -> Self {
+    pub fn new(folder: &Path, access: &Access) -> Self {
         let mut hasher = Xxh3::new();
-        headers.values().for_each(|value| hasher.update(value.as_bytes()));
+        access.headers.values().for_each(|value| hasher.update(value.as_bytes()));
+        access.parameters.iter().for_each(|(_, value)| hasher.update(value.as_bytes()));
         Self { folder: folder.to_owned(), hasher, began: SystemTime::now(), used: HashSet::new() }
     }
 

@@ -119,6 +119,10 @@ impl Ask<'_> {
         let mut request = Request::new(self.method.clone(), self.url.clone());
         if access.trusts(self.url) {
             request.headers_mut().clone_from(&access.headers);
+            let lacks = |name: &str| self.url.query_pairs().all(|(there, _)| there != name);
+            for (name, value) in access.parameters.iter().filter(|(name, _)| lacks(name)) {
+                request.url_mut().query_pairs_mut().append_pair(name, value);
+            }
         }
         request.headers_mut().extend(self.headers.clone());
         *request.body_mut() = self.body.map(|body| body.to_owned().into());

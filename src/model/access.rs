@@ -16,6 +16,8 @@ pub struct Access {
     pub home: Option<Url>,
     /// They may be secrets, and go to `home` alone.
     pub headers: HeaderMap,
+    /// Likewise. They are added as a request is sent, and so are in no URL that is shown or stored.
+    pub parameters: Vec<(String, String)>,
     /// The other hosts that a list or a page may lead to.
     pub allowed: Vec<String>,
     pub timeout: Duration,

@@ -45,7 +45,7 @@ pub use job::{Job, KeyType, RedisType};
 pub use key_query::KeyQuery;
 pub use lineage::{Lineage, Rivalry};
 pub use lookup::{Backup, Lookup, Twin, body, same_columns};
-pub use pages::{PageReport, Pages, UrlTemplate, tagged_url, url_tag};
+pub use pages::{PageReport, Pages, UrlTemplate, tagged_url, url_starts_with, url_tag};
 pub use peak::{Begins, Occasion, Peak};
 pub use proxy::ProxyPurge;
 pub use purge::{Actor, Errand, Mode, Purge, Purged, Reach, Role, Selector, tagging};

@@ -1,8 +1,9 @@
 //! A URL job: which pages it requests, and what came of that.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encode};
 use reqwest::header::HeaderMap;
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -94,6 +95,17 @@ impl UrlTemplate {
             .then_some(Self(spelled, Form::Encoded))
     }
 
+    /// What it makes of the values that `url` has, however those are encoded there.
+    pub fn respell(&self, url: &str) -> Option<String> {
+        let values = self.0.split(url.as_bytes()).filter(|_| self.1 == Form::Encoded)?.pop()?;
+        let (values, mut out) = (
+            Vec::from_iter(values.into_iter().map(|it| Cow::from(percent_decode(it)))),
+            Vec::new(),
+        );
+        self.write(values.iter().map(|value| Some(&**value)), &mut out)
+            .then(|| String::from_utf8_lossy(&out).into())
+    }
+
     /// Whether a row can make it lead to another host.
     pub fn may_stray(&self) -> bool {
         self.1 != Form::Encoded
@@ -136,6 +148,13 @@ impl UrlTemplate {
             Form::Open | Form::Listed => Template::bare("…").behind("http"),
         }
     }
+}
+
+/// Whether `url` starts with `prefix`, however either is encoded. That has to name a scheme, or a
+/// purge of some keys could empty a CDN by chance.
+pub fn url_starts_with(url: &[u8], prefix: &str) -> bool {
+    let mut url = percent_decode(url);
+    prefix.contains("://") && percent_decode(prefix.as_bytes()).all(|byte| url.next() == Some(byte))
 }
 
 /// Under this tag, the ledger has the key that a URL's body is stored in. No row makes such a one.

@@ -205,6 +205,8 @@ impl Purged {
             Selector::Prefix(prefix) => {
                 self.prefixes.insert(prefix.clone().into_bytes());
                 self.prefix_lengths.insert(prefix.len());
+                self.all |=
+                    job.pages.is_some() && prefix.contains("://") && reach == Some(Reach::Most);
             }
             Selector::Job(name) => {
                 self.all |= job.answers_to(name);

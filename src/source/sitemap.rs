@@ -126,9 +126,10 @@ fn parse_lines(file: impl BufRead, mut each: impl FnMut(Listed, &str) -> Result<
         if file.limit() == 0 {
             return Err(too_long());
         }
-        Some(line.trim())
+        line.split('\r')
+            .map(str::trim)
             .filter(|it| !it.is_empty())
-            .map_or(Ok(()), |it| each(Listed::Page, it))?;
+            .try_for_each(|it| each(Listed::Page, it))?;
         line.clear();
         file.set_limit(LARGEST_TOKEN);
     }

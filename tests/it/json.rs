@@ -57,7 +57,7 @@ fn every_key_type_and_a_filter_are_made_from_json_whose_numbers_keep_their_digit
         job("set", "key = 'set:{kind}'\ntype = 'set'\nvalue = '{id}'"),
         job("list", "key = 'l:{kind}'\ntype = 'list'"),
         job("zset", "key = 'z'\ntype = 'zset'\nvalue = '{id}'\nscore = 'price'"),
-        job("bloom", "key = 'f'\ntype = 'bloom'\nvalue = '{id}'\ngrace = '0s'"),
+        job("bloom", "key = 'f'\ntype = 'bloom'\ngrace = '0s'"),
         job("cheap", "key = 'c:{id}'\nvalue = '{price}'")
             .replace("data.items", "$.data.items[?@.price < 2]"),
     ];
@@ -180,11 +180,13 @@ fn a_page_that_fails_or_pages_that_loop_fail_the_run_and_prune_nothing() {
     let leading_to = |next: Value| Reply::ok(json!({"data": [], "next": next}).to_string());
     let foreign = format!("{}/v1/items?page=3", elsewhere.url);
     type Page = Box<dyn Fn(&Request) -> Reply + Send + Sync>;
-    let cases: [(&str, Page); 12] = [
+    let cases: [(&str, Page); 14] = [
         ("page 3 (http://127.0.0.1", Box::new(|_| Reply::new(500, "[]"))),
         ("404 Not Found", Box::new(|_| Reply::new(404, "[]"))),
         ("is not JSON: expected value at line 1", Box::new(|_| Reply::ok("<html>sorry"))),
         ("is not JSON: EOF", Box::new(|_| Reply::ok("{\"data\": [{\"id\": 21}").then(|_| {}))),
+        ("has no rows", Box::new(|_| Reply::ok("{\"data\": {\"error\": 1}}"))),
+        ("has no rows", Box::new(|_| Reply::ok("{\"data\": null, \"errors\": [1]}"))),
         ("its answer is empty", Box::new(|_| Reply::ok(""))),
         ("has no rows at $.data[*]", Box::new(|_| Reply::ok("{\"error\": \"try later\"}"))),
         (

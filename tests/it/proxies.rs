@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::pages::{item_pages, project_of};
 use crate::support::api::Api;
 use crate::support::database::{Database, Kind};
+use crate::support::project::Running;
 use crate::support::proxy::Proxy;
 use crate::support::redis::Redis;
 use crate::support::site::{Reply, Request, Site};
@@ -75,6 +76,10 @@ fn warms_and_purges(start: fn(u16) -> Proxy, purge: &str) {
     assert_eq!(look_at(&proxy, 1..=PAGES), hits("new", PAGES));
     project.run(&["trigger", "pages", "--wait"]).expect(0);
     assert_eq!(receipt["version"], version());
+
+    origin.answer(|_| Reply::new(410, "gone"));
+    api.purge(json!({"urls": [format!("{}/items/3", proxy.url)]}));
+    assert_eq!(texts(look_at(&proxy, [3])), ["gone"; 2]);
 }
 
 #[test]
@@ -104,6 +109,8 @@ fn a_page_that_is_stored_from_behind_a_proxy_is_purged_there_first() {
         || Vec::from_iter((1..=3).map(|id| redis.get(&format!("page:{id}")).unwrap_or_default()));
     api.purge(json!({"keys": ["page:1"], "mode": "refresh"}));
     assert_eq!(pages(), ["new ", "old ", "old "]);
+    assert_eq!(api.purge(json!({"prefix": format!("{}/items/%32", proxy.url)}))["removed"], 1);
+    wait_for("the second to be new", || pages() == ["new ", "new ", "old "]);
     api.purge(json!({"job": "pages"}));
     wait_for("all to be new", || pages() == ["new "; 3]);
 }
@@ -165,8 +172,67 @@ fn a_request_that_names_no_page_is_sent_once() {
     let (database, site) = (Database::with_items(Kind::Sqlite, 12), Site::start(|_| Reply::ok("")));
     let purge = format!("{VARIANTS}purge = {{ method = 'BAN', url = '{}/' }}", site.url);
     let project = project_of(&(item_pages(&database, &site.url) + &purge));
-    project.warm();
-    site.take_requests();
-    project.run(&["purge", "--direct", "--job", "pages"]).expect(0);
-    assert_eq!(Vec::from_iter(site.requests().into_iter().map(|it| it.method)), ["BAN"]);
+    for _ in ["before a run", "after one"] {
+        project.run(&["purge", "--direct", "--job", "pages"]).expect(0);
+        assert_eq!(Vec::from_iter(site.requests().into_iter().map(|it| it.method)), ["BAN"]);
+        project.warm();
+        site.take_requests();
+    }
+}
+
+#[test]
+fn no_page_is_stored_while_its_proxy_may_still_have_the_old_one() {
+    let (database, site, redis) =
+        (Database::with_items(Kind::Sqlite, 2), Site::start(|_| Reply::ok("old")), Redis::start());
+    let cdn = Site::start(|_| Reply::new(403, ""));
+    let job = item_pages(&database, &site.url) + "key = 'page:{id}'\nttl = '1h'";
+    let project = project_of(&format!(
+        "[caches.main]\nurl = '{}'\n{job}\npurge.url = '{}{{path}}'",
+        redis.url(),
+        cdn.url
+    ));
+    let (daemon, api) = (project.daemon(), Api::of(&project));
+    daemon.report("pages", |report| report["status"] == "ok");
+    api.purge_to(202, json!({"keys": ["page:1"]}));
+    project.run(&["trigger", "pages", "--wait"]).expect(0);
+    assert_eq!(redis.get("page:1"), None);
+    assert!(api.metrics().contains("preheat_pending_purges{cache=\"proxy:pages\"} 1"));
+    site.answer(|_| Reply::ok("new"));
+    cdn.answer(|_| Reply::ok(""));
+    wait_for("the page to be stored again", || redis.get("page:1").as_deref() == Some("new"));
+}
+
+#[test]
+fn a_purge_reaches_the_jobs_spelling_on_its_present_host_and_shows_no_secret() {
+    let (database, old, site) = (
+        Database::with_items(Kind::Sqlite, 0),
+        Site::start(|_| Reply::ok("")),
+        Site::start(|_| Reply::ok("")),
+    );
+    database.sql("insert into items values (1, 'a,é'), (2, 'b')");
+    let job =
+        |site: &Site| item_pages(&database, &site.url).replace("{id}", "{name}?key=${KEY}&v=1");
+    let project = project_of(&job(&old));
+    let run = |arguments: &[&str]| {
+        Running::start(project.command(arguments).env("KEY", "s3 cret")).wait().hides("cret")
+    };
+    run(&["warm"]).expect(0);
+    project.write("preheat.toml", job(&site));
+    site.answer(|request| {
+        Reply::new(
+            if request.path.contains("/b") && request.method == "GET" { 500 } else { 200 },
+            "",
+        )
+    });
+    run(&["warm"]).expect(0).says("/items/b?v=1: it answered 500");
+    _ = (old.take_paths(), site.take_paths());
+
+    let ours = "/items/a%2C%C3%A9?v=1&key=s3+cret";
+    run(&["purge", "--direct", "--url", &format!("{}/items/a,é?v=1", site.url)]).expect(0);
+    assert_eq!(site.take_paths(), [ours, "/items/a,%C3%A9?v=1&key=s3+cret"]);
+    run(&["purge", "--direct", "--prefix", &format!("{}/items/a,é", site.url)]).expect(0);
+    assert_eq!(site.take_paths(), [ours]);
+    run(&["purge", "--direct", "--job", "pages", "--dry-run"]).expect(0).says("2 keys");
+    run(&["purge", "--direct", "--job", "pages"]).expect(0);
+    assert_eq!((site.take_paths().len(), old.take_paths().len()), (2, 0));
 }

@@ -131,11 +131,13 @@ impl Purger {
         let mut changed = tally.changed.lock();
         let scope = match &purge.selector {
             Selector::Keys(keys) => Scope::Keys(keys.clone()),
-            Selector::Prefix(prefix) => Scope::Prefix(prefix.clone()),
+            Selector::Prefix(prefix) if !self.takes_stored_pages(purge) => {
+                Scope::Prefix(prefix.clone())
+            }
             // An application may hold a copy of a key that the cache had lost.
             Selector::Job(_) => Scope::Prefix(changed.prefix().to_owned()),
             Selector::Urls(urls) if purge.taken.is_empty() => Scope::Keys(urls.clone()),
-            Selector::Tags(_) | Selector::Urls(_) => {
+            Selector::Prefix(_) | Selector::Tags(_) | Selector::Urls(_) => {
                 let taken = purge.taken.values().filter_map(|reach| {
                     if let Reach::Keys(keys) = reach { Some(keys) } else { None }
                 });

@@ -121,27 +121,28 @@ impl Purger {
 
     /// Once it is logged, the purge is applied even if this is dropped or the process dies.
     pub async fn purge(self: &Arc<Self>, order: Order) -> Result<Receipt> {
-        let stopped = || Error::passing("preheat is shutting down");
         let purger = self.clone();
         let purging = async move {
             let purge = purger.resolve(order).await?;
-            let proxies = Vec::from_iter(purger.proxies_for(&purge).into_iter().map(Proxy::name));
-            if !proxies.is_empty() {
-                return Box::pin(purger.execute_with(proxies, purge)).await;
-            }
-            if !is_batchable(purge.mode, &purge.selector) {
-                let caches = purger.caches_for(&purge);
-                return Box::pin(purger.execute(vec![purge], caches))
-                    .await?
-                    .pop()
-                    .ok_or_else(stopped);
-            }
-            let (reply, receipt) = oneshot::channel();
-            purger.queue.send((purge, reply)).await.map_err(|_| stopped())?;
-            receipt.await.map_err(|_| stopped())?
+            let caveat = purger.caveat(&purge).await?;
+            let receipt = purger.carry_out(purge).await?;
+            Ok(Receipt { note: caveat.or(receipt.note.clone()), ..receipt })
         };
-        let purging = tokio::spawn(purging);
-        purging.await.map_err(|_| stopped())?
+        tokio::spawn(purging).await.map_err(|_| stopped())?
+    }
+
+    async fn carry_out(&self, purge: Purge) -> Result<Receipt> {
+        let proxies = Vec::from_iter(self.proxies_for(&purge).into_iter().map(Proxy::name));
+        if !proxies.is_empty() {
+            return Box::pin(self.execute_with(proxies, purge)).await;
+        }
+        if !is_batchable(purge.mode, &purge.selector) {
+            let caches = self.caches_for(&purge);
+            return Box::pin(self.execute(vec![purge], caches)).await?.pop().ok_or_else(stopped);
+        }
+        let (reply, receipt) = oneshot::channel();
+        self.queue.send((purge, reply)).await.map_err(|_| stopped())?;
+        receipt.await.map_err(|_| stopped())?
     }
 
     async fn execute(&self, purges: Vec<Purge>, caches: Vec<String>) -> Result<Vec<Receipt>> {
@@ -228,4 +229,8 @@ impl Drop for InHand<'_> {
 /// Whether a purge can share a batch with others.
 fn is_batchable(mode: Mode, selector: &Selector) -> bool {
     mode == Mode::Delete && matches!(selector, Selector::Keys(_))
+}
+
+fn stopped() -> Error {
+    Error::passing("preheat is shutting down")
 }

@@ -22,7 +22,7 @@ use crate::engine::watch::PERIOD;
 use crate::http::Web;
 use crate::model::{
     Changed, Job, Notice, Pages, ProxyPurge, Purge, Purged, Reason, Result, Selector, Words,
-    tagged_url, tagging, web_url,
+    tagged_url, tagging, url_starts_with, web_url,
 };
 use crate::state::{Applied, Book, Chunk, Logged};
 
@@ -182,6 +182,12 @@ impl Purger {
                 }
             }
         }
+        if is_for_all && met.len() == 0 {
+            let anywhere = web_url(proxy.request.url.prefix(), None)?;
+            web.purge(proxy.pages, proxy.request, &anywhere)
+                .await
+                .map_err(|error| error.within(proxy.name()))?;
+        }
         let notice = Notice {
             reason: Reason::Purge,
             job: Some(proxy.job.family.clone()),
@@ -230,6 +236,10 @@ impl Purger {
             let named = purge.selector.words().iter().filter(|url| pages.could_make(url));
             return Ok(stream::iter([Ok(named.map(String::as_bytes).collect())]).boxed());
         }
+        let prefix = match &purge.selector {
+            Selector::Prefix(prefix) if prefix.contains("://") => Some(prefix.clone()),
+            _ => None,
+        };
         let (mut purged, mut tagged) = (Purged::default(), Index::new());
         if let Selector::Tags(_) = &purge.selector {
             let has_tag = has_any_of(&purge.selector);
@@ -239,7 +249,7 @@ impl Purger {
                     chunk.records().filter(|pair| has_tag(pair)).map(|pair| tagging::split(pair).1),
                 );
             }
-        } else {
+        } else if prefix.is_none() {
             purged.add(purge, job);
         }
         let covered = move |chunk: Chunk| {
@@ -248,7 +258,12 @@ impl Purger {
                     true => (tagged_url(tagging::split(record).0)?, tagging::split(record).1),
                     false => (record, record),
                 };
-                (purged.covers(key) || tagged.contains(key)).then_some(url)
+                let is_covered = purged.covers(key)
+                    || tagged.contains(key)
+                    || prefix.as_ref().is_some_and(|prefix| url_starts_with(url, prefix));
+                // A host that the job has left is not to get its secrets, and may be gone.
+                (is_covered && pages.access.admit(&String::from_utf8_lossy(url)).is_ok())
+                    .then_some(url)
             });
             urls.collect()
         };

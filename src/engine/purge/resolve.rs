@@ -1,10 +1,13 @@
 //! What a purge takes from each job, by the ledgers.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::{Order, Purger};
 use crate::engine::ledger::Log;
-use crate::model::{Error, Job, Place, Purge, Reach, Result, Selector, tagging};
+use crate::model::{
+    Error, Job, Place, Purge, Reach, Result, Selector, tagged_url, tagging, url_starts_with,
+};
 use crate::state::Book;
 
 impl Purger {
@@ -23,7 +26,20 @@ impl Purger {
                 let place = self.place(name).await?.filter(|place| !Job::is_proxy(&place.cache));
                 template = place.map(|place| place.key);
             }
-            Selector::Prefix(_) | Selector::Tags(_) | Selector::Urls(_) => {}
+            Selector::Urls(urls) => {
+                // A visitor's spelling and the job's are two pages to a proxy.
+                let templates = self
+                    .engine
+                    .catalog
+                    .first_copies()
+                    .filter_map(|job| Some(&job.pages.as_ref()?.url));
+                let ours = Vec::from_iter(
+                    templates
+                        .flat_map(|template| urls.iter().filter_map(|url| template.respell(url))),
+                );
+                *urls = BTreeSet::from_iter(urls.drain(..).chain(ours)).into_iter().collect();
+            }
+            Selector::Prefix(_) | Selector::Tags(_) => {}
         }
         self.with_reach(Purge::new(selector, mode, actor, template)).await
     }
@@ -38,6 +54,25 @@ impl Purger {
         })
     }
 
+    /// Why a proxy that may have pages of `purge` is left as it is.
+    pub(super) async fn caveat(&self, purge: &Purge) -> Result<Option<String>> {
+        let catalog = &self.engine.catalog;
+        if let Selector::Job(name) = &purge.selector
+            && catalog.job(name).is_none()
+            && self.place(name).await?.is_some_and(|place| Job::is_proxy(&place.cache))
+        {
+            return Ok(Some(format!("`{name}` is no longer defined, so its proxy is not purged")));
+        }
+        let is_left = |job: &&Arc<Job>| {
+            !job.has_cache()
+                && job.pages.as_ref().is_some_and(|pages| pages.purge.is_none())
+                && purge.reach(job).is_some()
+        };
+        Ok(catalog.jobs.iter().find(is_left).map(|job| {
+            format!("`{}` has `purge = false`, so its pages are only requested again", job.name)
+        }))
+    }
+
     /// Fills in what `purge` takes from each job as things stand.
     pub(super) async fn with_reach(&self, mut purge: Purge) -> Result<Purge> {
         if matches!(purge.selector, Selector::Keys(_)) {
@@ -47,11 +82,19 @@ impl Purger {
         for job in &self.engine.catalog.jobs {
             let reach = match (&purge.selector, &purge.template) {
                 (Selector::Job(name), _) if job.answers_to(name) => Some(Reach::Most),
-                // A purge of keys is not to empty a CDN by chance.
                 (Selector::Job(_), _) if !job.has_cache() => None,
-                (Selector::Prefix(prefix), _) if !job.has_cache() && !prefix.contains("://") => {
-                    None
+                (Selector::Prefix(prefix), _) if job.pages.is_some() && prefix.contains("://") => {
+                    match job.has_cache() {
+                        true => {
+                            self.reach(&job.name, Book::Tags, &has_any_of(&purge.selector)).await?
+                        }
+                        false => {
+                            self.reach(&job.name, Book::Keys, &|url| url_starts_with(url, prefix))
+                                .await?
+                        }
+                    }
                 }
+                (Selector::Prefix(_), _) if !job.has_cache() => None,
                 (Selector::Job(_), Some(template)) if job.key.overlaps(template.prefix()) => {
                     self.reach(&job.name, Book::Keys, &|key| template.could_make(key)).await?
                 }
@@ -109,7 +152,12 @@ impl Purger {
 /// Tells the records of a ledger's tags that `selector` names.
 pub(super) fn has_any_of(selector: &Selector) -> impl Fn(&[u8]) -> bool + Sync + use<> {
     let tags = hashbrown::HashSet::<_>::from_iter(selector.tags());
-    move |pair| tags.contains(tagging::split(pair).0)
+    let prefix =
+        if let Selector::Prefix(prefix) = selector { prefix.clone() } else { String::new() };
+    move |pair| {
+        let tag = tagging::split(pair).0;
+        tags.contains(tag) || tagged_url(tag).is_some_and(|url| url_starts_with(url, &prefix))
+    }
 }
 
 pub(super) fn key_of(book: Book, record: &[u8]) -> &[u8] {

@@ -107,11 +107,23 @@ impl Purger {
         tally.sample.lock().clear();
         self.count_urls(&purge, &tally).await?;
         sample.extend(tally.sample.lock().drain(..));
-        let receipt = tally.receipt(&purge, &self.engine);
+        let (receipt, caveat) = (tally.receipt(&purge, &self.engine), self.caveat(&purge).await?);
         let uncounted =
             away.iter().map(|cache| format!("cache `{cache}` does not answer, and is not counted"));
-        let note = uncounted.chain(receipt.note).reduce(|all, next| format!("{all}; {next}"));
+        let note = uncounted
+            .chain(receipt.note)
+            .chain(caveat)
+            .reduce(|all, next| format!("{all}; {next}"));
         Ok(Receipt { sample: Some(sample.into_iter().collect()), note, ..receipt })
+    }
+
+    /// Whether it is by a prefix of URLs, whose bodies some job has in keys with other names.
+    pub(super) fn takes_stored_pages(&self, purge: &Purge) -> bool {
+        let stores = |name: &String| {
+            self.engine.catalog.job(name).is_some_and(|job| job.pages.is_some() && job.has_cache())
+        };
+        matches!(&purge.selector, Selector::Prefix(prefix) if prefix.contains("://"))
+            && purge.taken.keys().any(stores)
     }
 
     /// Deletes or counts the keys of `purge` in the cache of that `name`, but for the `replaced` ones.
@@ -152,6 +164,10 @@ impl Purger {
         match &purge.selector {
             Selector::Keys(keys) => strike.these(keys.iter().map(String::as_bytes).collect()).await,
             Selector::Prefix(prefix) => {
+                if self.takes_stored_pages(purge) {
+                    strike.shut_out_writers().await?;
+                    strike.in_every_ledger(Book::Tags, &has_any_of(&purge.selector)).await?;
+                }
                 strike.under(prefix, &|key| key.starts_with(prefix.as_bytes())).await
             }
             Selector::Job(job) => {

@@ -37,7 +37,7 @@ pub(super) fn read(
     let wanted = sink.begin(input.columns())?;
     let is_trial = wanted.is_none();
     let shelf = input.copies.as_ref().filter(|_| !is_trial);
-    let shelf = shelf.map(|folder| Shelf::new(folder, &input.access.headers));
+    let shelf = shelf.map(|folder| Shelf::new(folder, &input.access));
     let accept = "application/json, application/x-ndjson, */*;q=0.1";
     let mut pager = Pager {
         input,
@@ -46,6 +46,7 @@ pub(super) fn read(
         rows: wanted.unwrap_or_else(|| Rows::new(input.fields.len() + 1, usize::MAX)),
         sink: Some(sink).filter(|_| !is_trial),
         count: 0,
+        had_an_array: false,
     };
     let (mut next, mut met, mut empty) = (Some(input.first.clone()), HashSet::new(), 0);
     while let Some(url) = next.filter(|_| !is_trial || met.is_empty()) {
@@ -85,6 +86,7 @@ struct Pager<'a> {
     /// `None` if no rows are wanted.
     sink: Option<Sink>,
     count: u64,
+    had_an_array: bool,
 }
 
 impl Pager<'_> {
@@ -94,7 +96,9 @@ impl Pager<'_> {
         let (mut lead, mut is_empty) = (None, true);
         documents(download.body(&|| {})?, |text| {
             let document = Node::new(text);
-            rows_in(&document, &input.rows)?.into_iter().try_for_each(|row| self.add(row.text))?;
+            rows_in(&document, &input.rows, &mut self.had_an_array)?
+                .into_iter()
+                .try_for_each(|row| self.add(row.text))?;
             if let Some(Next::Url(path) | Next::Token(path, _)) = &input.next {
                 lead = lead_in(&document, path, input.next.as_ref())?;
             }
@@ -176,19 +180,38 @@ fn not_json(error: &serde_json::Error, lines_before: usize) -> Error {
 }
 
 /// If `path` leads to one array, the rows are its elements.
-fn rows_in<'n, 'a>(document: &'n Node<'a>, path: &JsonPath) -> Result<Vec<&'n Node<'a>>> {
+fn rows_in<'n, 'a>(
+    document: &'n Node<'a>,
+    path: &JsonPath,
+    had_an_array: &mut bool,
+) -> Result<Vec<&'n Node<'a>>> {
+    let is_inside = !path.stem.segments.is_empty();
+    let tells_of =
+        |name| document.get(name).is_some_and(|it| !["null", "false", "[]"].contains(&it.text));
     let stem = match document.select(&path.stem)?.pop() {
-        Some(stem) if stem.text == "null" && !path.stem.segments.is_empty() => {
+        Some(stem)
+            if stem.text == "null" && is_inside && !tells_of("errors") && !tells_of("error") =>
+        {
             return Ok(Vec::new());
         }
-        Some(stem) if stem.text.starts_with(['[', '{']) || path.query.segments.is_empty() => stem,
+        Some(stem) if stem.text.starts_with('[') => stem,
+        Some(stem)
+            if !*had_an_array && (stem.text.starts_with('{') || path.query.segments.is_empty()) =>
+        {
+            stem
+        }
         _ => {
-            let names = document.as_object().unwrap_or_default();
-            let names = Vec::from_iter(names.into_iter().map(|(name, _)| name)).join(", ");
+            let top = document
+                .as_object()
+                .map(|all| Vec::from_iter(all.into_iter().map(|(name, _)| name)).join(", "));
+            let top = top.map_or("it is no object".into(), |names| {
+                format!("at its top it has: {names:.400}")
+            });
             let error = Error::passing(format!("its answer has no rows at {}", path.text));
-            return Err(error.help(format!("check `rows`; at its top it has: {names:.400}")));
+            return Err(error.help(format!("check `rows`; {top}")));
         }
     };
+    *had_an_array |= stem.text.starts_with('[');
     if !path.is_singular() {
         return document.select(&path.query);
     }

@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 
 use super::document::members;
-use crate::model::{Error, JsonInput, Kind, Result, Rows, Whole, closest, json, words};
+use crate::model::{
+    Error, Field, JsonInput, Kind, Result, Rows, Whole, closest, json, without_query, words,
+};
 
 /// What a row that is no object is called in a template.
 const BARE: &str = "value";
@@ -27,13 +29,13 @@ impl<'a> Cutter<'a> {
     pub fn cut(&mut self, row: &str, rows: &mut Rows) -> serde_json::Result<()> {
         let is_object = row.starts_with('{');
         let members = if is_object { members(row)? } else { vec![(BARE.into(), row)] };
-        self.example
-            .get_or_insert_with(|| members.iter().map(|(name, _)| name.to_string()).collect());
-        let mut kept =
-            members.iter().filter(|(name, _)| !self.input.omit.iter().any(|it| it == name));
+        let names = || members.iter().map(|(name, _)| name.to_string()).collect();
+        // Other rows may have their fields in another order.
+        let first_field = self.example.get_or_insert_with(names).first();
+        let kept = members.iter().filter(|(name, _)| !self.input.omit.iter().any(|it| it == name));
         match self.input.whole {
             Whole::Nothing => push(rows, None)?,
-            Whole::FirstField => push(rows, kept.next().map(|(_, value)| *value))?,
+            Whole::FirstField => push(rows, first_field.and_then(|name| find(&members, name)))?,
             Whole::Json if !is_object || self.input.omit.is_empty() => rows.push(|out| {
                 compact(row, out);
                 Kind::Json
@@ -75,9 +77,18 @@ impl<'a> Cutter<'a> {
 
     /// Fails if there were rows, and all of them lacked a field that the job needs.
     pub fn check(&self) -> Result<()> {
-        let mut fields = self.input.fields.iter().zip(&self.was_found);
-        let missing = fields.find(|(field, was_found)| field.is_needed && !**was_found);
-        let Some(((field, _), example)) = missing.zip(self.example.as_ref()) else { return Ok(()) };
+        let Some(example) = &self.example else { return Ok(()) };
+        let missing =
+            self.input.fields.iter().zip(&self.was_found).filter(|(_, was_found)| !**was_found);
+        let (needed, for_tags): (Vec<_>, Vec<_>) =
+            missing.map(|(field, _)| field).partition(|field| field.is_needed);
+        for Field { name, .. } in for_tags {
+            tracing::warn!(
+                "no row of {} has the field `{name}`, so no key gets its tag",
+                without_query(&self.input.first)
+            );
+        }
+        let Some(field) = needed.first() else { return Ok(()) };
         let all = format!("the first has {:.400}", example.join(", "));
         let help = match closest(&field.name, example.iter().map(String::as_str)) {
             Some(name) => format!("did you mean `{name}`? {all}"),

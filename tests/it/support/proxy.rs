@@ -38,6 +38,7 @@ impl Proxy {
         Self::nginx(&format!(
             "location / {{
                  proxy_pass http://127.0.0.1:{origin}; proxy_cache pages; proxy_cache_valid 200 1h;
+                 proxy_cache_valid 301 302 404 410 1m;
                  proxy_cache_key $request_uri$http_accept_encoding; proxy_ignore_headers Vary;
                  proxy_cache_bypass $http_x_refresh; add_header X-Cache-Status $upstream_cache_status;
              }}"
