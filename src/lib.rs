@@ -15,7 +15,7 @@
 //! |---|---|
 //! | [`cli`] | Arguments in, exit status out; one file a command |
 //! | [`daemon`] | Wiring, signals, reloads and systemd |
-//! | [`api`] | Routes, tokens and metrics |
+//! | [`api`] | Routes, tokens, metrics and the dashboard |
 //! | [`scheduler`] | When jobs run |
 //! | [`engine`] | What runs and purges do, and the relay of events |
 //! | [`source`], [`cache`], [`state`], [`http`] | The outside world |

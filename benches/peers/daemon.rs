@@ -61,11 +61,51 @@ fn many_jobs(database: &Database) {
         "Their first runs: {first:.1} s. Idle afterwards: {:.2}% of a core, {megabytes:.1} MB",
         (after - before) / idle.as_secs_f64() * 100.0
     );
-    println!("`status`: {:.0} ms", timed(|| project.run(&["status"]).expect(0)).0 * 1e3);
+    with_a_full_history(&project);
     daemon.stop();
 
     lateness(&project, "every minute, spread", "every = '1m'");
     lateness(&project, "all at the same second", "cron = '* * * * *'");
+}
+
+/// What `status` and the dashboard's pages ask for, when every job has its 100 runs on record.
+fn with_a_full_history(project: &Project) {
+    let more = "with recursive earlier (by) as (select 1 union all select by + 1 from earlier where by < 99)
+                insert into preheat_runs select job, epoch - by, report from preheat_runs, earlier";
+    rusqlite::Connection::open(project.path("state/preheat.db"))
+        .unwrap()
+        .execute(more, [])
+        .unwrap();
+    let api = crate::support::api::Api::of(project);
+    let ask = |paths: Vec<String>| {
+        let fetch = |path: &String| {
+            api.request(reqwest::Method::GET, path)
+                .send()
+                .unwrap()
+                .error_for_status()
+                .unwrap()
+                .bytes()
+        };
+        timed(|| paths.iter().for_each(|path| _ = fetch(path).unwrap())).0 * 1e3
+    };
+    assert_eq!(api.get("/v1/jobs/j1/runs").as_array().unwrap().len(), 100);
+    let [status, first, one] = crate::medians(|| {
+        let lanes = (0..12).map(|job| format!("/v1/jobs/j{job}/schedule?for=7d"));
+        [
+            timed(|| project.run(&["status"]).expect(0)).0 * 1e3,
+            ask(["/", "/v1/token", "/v1/jobs", "/v1/sources"]
+                .map(str::to_owned)
+                .into_iter()
+                .chain(lanes)
+                .collect()),
+            ask(["", "/runs", "/schedule", "/expiries"]
+                .map(|part| format!("/v1/jobs/j1{part}"))
+                .into()),
+        ]
+    });
+    println!(
+        "With a full history: `status` {status:.0} ms, the dashboard's first page {first:.0} ms, a job's {one:.0} ms"
+    );
 }
 
 /// How long after its time each job's second run starts.

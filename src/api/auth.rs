@@ -4,15 +4,17 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use axum::Extension;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use secrecy::{ExposeSecret, SecretString};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
+use utoipa::ToSchema;
 
 use super::{Problem, Shared};
 use crate::config::{AdminConfig, Token};
@@ -113,4 +115,15 @@ pub(super) async fn admit(
         address: Some(peer.to_string()),
     });
     next.run(request).await
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Bearer {
+    role: Role,
+}
+
+/// What the token may do.
+#[utoipa::path(get, path = "/v1/token", operation_id = "token", responses((status = OK, body = Bearer)))]
+pub(super) async fn whose(Extension(actor): Extension<Actor>) -> Json<Bearer> {
+    Json(Bearer { role: actor.role })
 }

@@ -1,5 +1,7 @@
 //! `/v1/jobs`
 
+use std::time::Duration;
+
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -144,15 +146,15 @@ pub(super) struct PauseOptions {
 
 impl PauseOptions {
     pub fn pause(&self) -> Result<Pause, Problem> {
-        let invalid = |error: Error| {
-            Problem::of(
-                StatusCode::BAD_REQUEST,
-                Error { message: format!("`for` {error}"), ..error },
-            )
-        };
-        let duration = self.duration.as_deref().map(parse_duration).transpose().map_err(invalid)?;
+        let duration = parse_for(self.duration.as_deref())?;
         Ok(duration.map_or(Pause::UntilResumed, |duration| Pause::Until(Utc::now() + duration)))
     }
+}
+
+/// The parameter `for`.
+pub(super) fn parse_for(text: Option<&str>) -> Result<Option<Duration>, Problem> {
+    let invalid = |error: Error| Problem::of(StatusCode::BAD_REQUEST, error.after("`for`"));
+    text.map(parse_duration).transpose().map_err(invalid)
 }
 
 /// Keeps the daemon from reading a job's source. A run under way goes on.

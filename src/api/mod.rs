@@ -3,7 +3,9 @@
 mod auth;
 mod bloom;
 mod body;
+mod dashboard;
 mod events;
+mod future;
 mod jobs;
 mod keys;
 mod metrics;
@@ -86,6 +88,9 @@ fn router(api: Live) -> Router {
         .routes(routes!(jobs::resume))
         .routes(routes!(jobs::cancel))
         .routes(routes!(jobs::controls))
+        .routes(routes!(future::schedule))
+        .routes(routes!(future::expiries))
+        .routes(routes!(auth::whose))
         .routes(routes!(bloom::add))
         .routes(routes!(bloom::check))
         .routes(routes!(bloom::download))
@@ -115,6 +120,7 @@ fn router(api: Live) -> Router {
     let document = Json(serde_json::to_value(document).unwrap_or_default());
     router
         .route("/openapi.json", get(move || std::future::ready(document.clone())))
+        .merge(dashboard::routes())
         .layer(middleware::from_fn_with_state(api.clone(), auth::admit))
         .layer(middleware::map_response(problem::dress))
         .with_state(api)

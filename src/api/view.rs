@@ -39,6 +39,8 @@ pub struct JobView {
     pub paused_until: Option<Time>,
     /// That of the last event about its keys.
     pub version: Option<i64>,
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
     /// Its key template.
     pub key: Option<String>,
     pub source: Option<String>,
@@ -238,6 +240,7 @@ impl Api {
                 .and_then(|pause| pause.end())
                 .filter(|end| *end > now),
             key: job.has_cache().then(|| job.key.to_string()),
+            kind: Some(job.type_name().into()),
             source: Some(job.source.clone()),
             ..view
         }
@@ -300,6 +303,7 @@ fn recorded(name: &str, record: &JobRecord, mut runs: Vec<Report>) -> JobView {
         paused_until: None,
         version: record.version,
         key: record.history.place.as_ref().map(|place| place.key.to_string()),
+        kind: None,
         source: None,
         caches: Vec::new(),
     }

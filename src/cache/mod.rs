@@ -255,12 +255,12 @@ impl Cache {
         Ok(both)
     }
 
-    /// The TTL of `key`, or `None` if there is no such key.
-    pub async fn ttl(&self, key: &[u8]) -> Result<Option<Ttl>> {
+    /// The TTL of each of `keys`, or `None` if there is no such key.
+    pub async fn ttls(&self, keys: &[&[u8]]) -> Result<Vec<Option<Ttl>>> {
         match self {
-            Self::Redis(redis) => redis.ttl(key).await,
-            Self::Memcached(memcached) => memcached.ttl(key).await,
-            Self::Absent => Ok(None),
+            Self::Redis(redis) => redis.ttls(keys).await,
+            Self::Memcached(memcached) => memcached.ttls(keys).await,
+            Self::Absent => Ok(vec![None; keys.len()]),
         }
     }
 

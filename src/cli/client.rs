@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, RequestBuilder, Response};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
@@ -46,6 +47,12 @@ impl Client {
             address,
             token: read_token(&admin)?,
         })
+    }
+
+    /// A link that signs in. A browser sends no fragment to any server.
+    pub fn dashboard(&self) -> String {
+        let token = utf8_percent_encode(self.token.expose_secret(), NON_ALPHANUMERIC);
+        format!("{}://{}/#token={token}", self.base.scheme(), self.address)
     }
 
     /// A request for the path below `/v1` whose `segments` are plain text.

@@ -7,6 +7,7 @@ use clap::CommandFactory;
 use clap_complete::Shell;
 
 use super::{Arguments, Exit, Stop};
+use crate::config::reference;
 use crate::model::Error;
 
 pub(super) fn completions(shell: Shell) -> Exit {
@@ -24,4 +25,11 @@ pub(super) fn man(folder: &Path) -> Result<Exit, Stop> {
             Error::permanent(format!("cannot write to {}: {error}", folder.display()))
         })?;
     Ok(Exit::Done)
+}
+
+pub(super) fn schema(as_markdown: bool) -> Exit {
+    let text =
+        if as_markdown { reference::markdown() } else { format!("{:#}\n", reference::schema()) };
+    _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
+    Exit::Done
 }

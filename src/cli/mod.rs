@@ -6,6 +6,7 @@ mod client;
 mod control;
 mod demo;
 mod events;
+mod init;
 mod jobs;
 mod log;
 mod manual;
@@ -29,7 +30,7 @@ use crate::engine::Engine;
 use crate::model::Error;
 use output::Output;
 
-/// Keeps Redis warm from SQL.
+/// Keeps Redis and HTTP caches warm from SQL or an API.
 #[derive(Parser)]
 #[command(
     version,
@@ -48,6 +49,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a first configuration from a database's tables
+    Init(init::Arguments),
     /// Run the daemon, which keeps every job's keys fresh
     Run,
     /// Run jobs now, in this process
@@ -68,6 +71,8 @@ enum Command {
     Demo,
     /// Show the daemon's jobs
     Status(status::Arguments),
+    /// Print a link that opens the daemon's dashboard, signed in
+    Dashboard,
     /// Show a job's last runs
     Runs { job: String },
     /// Show a key's job, TTL, last purge and next refresh, and whether it matches the source
@@ -87,6 +92,12 @@ enum Command {
     Resume(control::Choice),
     /// Remove keys for good, and have their jobs read them again
     Purge(purge::Arguments),
+    /// Print a JSON Schema of the configuration, for editors
+    Schema {
+        /// Print every setting for people to read instead
+        #[arg(long)]
+        markdown: bool,
+    },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Write the man pages into a folder
@@ -176,7 +187,10 @@ pub fn main() -> ExitCode {
 
 async fn dispatch(command: Command, context: &Context) -> Result<Exit, Stop> {
     match command {
+        Command::Init(arguments) => init::run(context, arguments).await,
         Command::Run => run::run(context).await,
+        Command::Schema { markdown } => Ok(manual::schema(markdown)),
+        Command::Dashboard => status::dashboard(context),
         Command::Warm(arguments) => warm::run(context, arguments).await,
         Command::Plan(arguments) => plan::run(context, arguments).await,
         Command::Check(arguments) => check::run(context, arguments).await,

@@ -185,3 +185,9 @@ fn rough(duration: Duration) -> String {
     let exact = format_duration(Duration::from_secs(duration.as_secs())).to_string();
     exact.split(' ').take(2).collect::<Vec<_>>().join(" ")
 }
+
+pub(super) fn dashboard(context: &Context) -> Result<Exit, Stop> {
+    let link = Client::new(context)?.dashboard();
+    context.output.result(&serde_json::json!({ "url": link }), || link.clone());
+    Ok(Exit::Done)
+}

@@ -47,6 +47,11 @@ enum CacheUrl {
 }
 
 impl CacheConfig {
+    /// For one that is given on the command line.
+    pub fn check_url(url: &str) -> Result<()> {
+        CacheUrl::parse(&secret::expand(url)?, Path::new("")).map(drop)
+    }
+
     pub(super) fn read(section: &mut Section, folder: &Path) -> Option<Self> {
         let url = read_url(section, "\"redis://127.0.0.1:6379\"", folder, |text| {
             CacheUrl::parse(text, folder)

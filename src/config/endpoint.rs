@@ -166,6 +166,12 @@ impl Default for Limits {
 }
 
 impl SourceConfig {
+    /// That of a database whose `url` is given on the command line.
+    pub fn of_database(url: &str) -> Result<Self> {
+        let url = DatabaseUrl::of_source(&secret::expand(url)?, Path::new(""), "")?;
+        Ok(Self { endpoint: url.with(&Login::default()), primary: None, limits: Limits::default() })
+    }
+
     /// That of a sitemap's host, where no source is defined for it.
     pub(super) fn implied_by(sitemap: &Url) -> Option<Self> {
         let site = Site {
@@ -180,13 +186,8 @@ impl SourceConfig {
     }
 
     pub(super) fn read(section: &mut Section, folder: &Path) -> Option<Self> {
-        let parse = |text: &str| {
-            DatabaseUrl::parse(text.trim(), folder)?.ok_or_else(|| {
-                Error::permanent("is not the URL of a database that preheat reads").help(
-                    "start it with postgres://, mysql:// or sqlite://, or for JSON with https://",
-                )
-            })
-        };
+        let parse =
+            |text: &str| DatabaseUrl::of_source(text, folder, ", or for JSON with https://");
         let url = read_url(section, "\"postgres://user@host/database\"", folder, |text| {
             match &*scheme(text) {
                 "http" | "https" => Url::parse(text)
@@ -231,16 +232,7 @@ impl SourceConfig {
             Some(DatabaseUrl::Sqlite(_)) => Login::default(),
             _ => Login::read(section, folder),
         };
-        let database = |url| match url {
-            DatabaseUrl::Postgres(address) => {
-                Endpoint::Postgres(Server { address, login: login.clone() })
-            }
-            DatabaseUrl::Mysql(address) => {
-                Endpoint::Mysql(Server { address, login: login.clone() })
-            }
-            DatabaseUrl::Sqlite(path) => Endpoint::Sqlite(path),
-        };
-        let (database, primary) = (database(url?), primary.map(database));
+        let (database, primary) = (url?.with(&login), primary.map(|url| url.with(&login)));
         if primary.as_ref().is_some_and(|primary| primary.dialect() != database.dialect()) {
             let error = Error::permanent("is of another kind of database than `url`");
             section.error("primary_url", error.help("name the primary of that replica"));
@@ -291,6 +283,22 @@ enum DatabaseUrl {
 }
 
 impl DatabaseUrl {
+    /// `otherwise` ends the remedy.
+    fn of_source(text: &str, folder: &Path, otherwise: &str) -> Result<Self> {
+        Self::parse(text.trim(), folder)?.ok_or_else(|| {
+            Error::permanent("is not the URL of a database that preheat reads")
+                .help(format!("start it with postgres://, mysql:// or sqlite://{otherwise}"))
+        })
+    }
+
+    fn with(self, login: &Login) -> Endpoint {
+        match self {
+            Self::Postgres(address) => Endpoint::Postgres(Server { address, login: login.clone() }),
+            Self::Mysql(address) => Endpoint::Mysql(Server { address, login: login.clone() }),
+            Self::Sqlite(path) => Endpoint::Sqlite(path),
+        }
+    }
+
     /// `None` for another scheme.
     fn parse(text: &str, folder: &Path) -> Result<Option<Self>> {
         Ok(Some(match scheme(text).as_str() {

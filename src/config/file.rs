@@ -16,7 +16,7 @@ pub fn locate(given: Option<PathBuf>) -> Result<PathBuf> {
     let usual = ["preheat.toml", "/etc/preheat/preheat.toml"].map(PathBuf::from);
     given.or_else(|| usual.into_iter().find(|path| path.exists())).ok_or_else(|| {
         Error::permanent("there is no ./preheat.toml and no /etc/preheat/preheat.toml")
-            .help("name the file with --config, or see preheat at work with `preheat demo`")
+            .help("write one with `preheat init URL`, name it with --config, or see preheat at work with `preheat demo`")
     })
 }
 

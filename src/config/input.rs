@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use bytesize::MIB;
 use url::Url;
 
+use super::each::Variables;
 use super::section::{Section, Value, text};
 use super::web::{self, Site, Terms};
 use super::{Endpoint, Login, secret};
@@ -56,9 +57,11 @@ pub(super) fn read(
     endpoint: Option<&Endpoint>,
     sitemap: Option<Result<Url, String>>,
     requests: &mut Requests,
+    variables: &Variables,
 ) -> Option<Input> {
     let dialect = endpoint.and_then(Endpoint::dialect).unwrap_or(Dialect::Postgres);
-    let query = section.optional("query", |value| Query::parse(text(value)?, dialect));
+    let query = section
+        .optional("query", |value| Query::parse(&variables.fill(text(value)?, dialect), dialect));
     let path = section.optional("path", path);
     let rows = section.optional("rows", |value| text(value)?.parse());
     let next = next(section);

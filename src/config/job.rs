@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use url::Url;
 
+use super::each::Variables;
 use super::kind::{Type, check_type, parse_type};
 use super::section::{Section, Value, flag, text, texts, whole};
 use super::{
@@ -86,7 +87,11 @@ impl<'a> Reader<'a> {
         let makes_requests =
             kind.is_none_or(|kind| kind == Type::Url) || endpoint.is_none() || site.is_some();
         let mut requests = input::Requests::read(section, self.folders[0], makes_requests);
-        let input = input::read(section, endpoint, sitemap, &mut requests);
+        let variables = Variables::read(section);
+        variables.warn_if_unused(section, dialect, |value| {
+            source.contains(value) && self.sources.len() > 1
+        });
+        let input = input::read(section, endpoint, sitemap, &mut requests, &variables);
         let pages = (kind == Some(Type::Url))
             .then(|| pages::read(section, self.folders[0], site, input.as_ref(), &requests));
         section.pass_over(&pages::SETTINGS);
@@ -121,7 +126,7 @@ impl<'a> Reader<'a> {
         let tags =
             section.optional("tags", |value| texts(value)?.iter().map(|tag| tag.parse()).collect());
         let expiry = expiry(section, filter.is_some() || !has_cache);
-        let lookup = lookup::read(section, key.as_ref(), dialect, self.namespace);
+        let lookup = lookup::read(section, key.as_ref(), dialect, self.namespace, &variables);
         let backup = lookup::backup(section, key.as_ref(), expiry, |value| self.key(value));
         let method = tracking::read(section, dialect);
         let (schedule, peaks, zone) = self.schedules.read(section, expiry);

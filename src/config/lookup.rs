@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::duration;
+use super::each::Variables;
 use super::section::{Section, Value, text, whole};
 use crate::model::{
     Backup, Dialect, Error, Expiry, Job, KeyQuery, Lookup, Result, Template, Twin, closest,
@@ -17,9 +18,13 @@ pub(super) fn read(
     key: Option<&Template>,
     dialect: Dialect,
     namespace: &str,
+    variables: &Variables,
 ) -> Option<Lookup> {
     let query = section.optional("lookup", |value| {
-        key.map(|key| KeyQuery::parse(text(value)?, dialect, key.columns())).transpose()
+        key.map(|key| {
+            KeyQuery::parse(&variables.fill(text(value)?, dialect), dialect, key.columns())
+        })
+        .transpose()
     });
     let missing_ttl = section.optional("missing_ttl", duration::positive);
     let missing_value = section.optional("missing_value", |value| text(value).map(str::to_owned));

@@ -6,6 +6,7 @@
 mod admin;
 mod cache;
 mod duration;
+mod each;
 mod endpoint;
 mod file;
 mod filter;
@@ -16,6 +17,7 @@ mod lookup;
 mod order;
 mod pages;
 mod problem;
+pub mod reference;
 mod schedule;
 mod secret;
 mod section;
@@ -69,7 +71,11 @@ impl Catalog {
         let problems = Problems::default();
         let folder = path.parent().unwrap_or(Path::new(""));
         let files = File::read_all(path, &problems);
-        let documents: Vec<_> = files.iter().map(|file| (file, file.parse(&problems))).collect();
+        let mut documents: Vec<_> =
+            files.iter().map(|file| (file, file.parse(&problems))).collect();
+        for (file, table) in &mut documents {
+            table.iter_mut().for_each(|table| each::expand(file, table, &problems));
+        }
         let mut tops: Vec<_> = documents
             .iter()
             .filter_map(|(file, table)| Some(Section::top(file, table.as_ref()?, &problems)))

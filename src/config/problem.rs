@@ -78,6 +78,12 @@ impl Problems {
     pub fn into_sorted(self) -> Vec<Problem> {
         let mut all = self.found.into_inner();
         all.sort_by(|a, b| a.location.cmp(&b.location));
+        // The jobs of one `for_each` have their mistakes in common.
+        let mut met = hashbrown::HashSet::new();
+        all.retain(|Problem { message, location, .. }| {
+            let gist = message.split_once("`: ").map_or(&**message, |(_, gist)| gist);
+            location.as_ref().is_none_or(|at| met.insert((at.to_string(), gist.to_owned())))
+        });
         all
     }
 }

@@ -156,6 +156,11 @@ impl<'a> Section<'a> {
         self.table.contains_key(key)
     }
 
+    /// As it is typed, for a setting that is read elsewhere.
+    pub fn text_of(&self, key: &str) -> Option<&'a str> {
+        self.table.get(key)?.get_ref().as_str()
+    }
+
     pub fn has_table(&self, key: &str) -> bool {
         self.table.get(key).is_some_and(|value| value.get_ref().is_table())
     }

@@ -70,7 +70,7 @@ impl Engine {
         for (_, cache) in
             self.caches.iter().filter(|(name, _)| job.is_none_or(|job| job.cache == **name))
         {
-            ttl = ttl.or(cache.ttl(key.as_bytes()).await?);
+            ttl = ttl.or(cache.ttls(&[key.as_bytes()]).await?.pop().flatten());
         }
         let comparison = match job.filter(|job| job.filter.is_none()) {
             Some(job) if !job.has_cache() => Some(Err(Error::permanent(

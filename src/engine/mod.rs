@@ -3,6 +3,7 @@
 mod batches;
 mod changes;
 mod eviction;
+mod expiries;
 mod explain;
 mod extend;
 mod filter;
@@ -33,6 +34,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub use changes::Track;
+pub use expiries::Expiries;
 pub use explain::{Comparison, Explanation, PurgeRecord};
 pub use filter::Download;
 pub use lookup::{Answer, Lookups};

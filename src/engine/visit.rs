@@ -59,7 +59,7 @@ impl<'a> Visitor<'a> {
 
     /// Notes a URL that is not requested.
     pub fn note_refusal(&self, url: &str, error: Error) {
-        self.note_failure(Error { message: format!("`{url:.200}` {error}"), ..error });
+        self.note_failure(error.after(format_args!("`{url:.200}`")));
     }
 
     pub fn note_failure(&self, error: Error) {

@@ -41,6 +41,13 @@ impl Error {
         self
     }
 
+    /// For a message that is worded to follow its `subject`.
+    #[must_use]
+    pub fn after(mut self, subject: impl fmt::Display) -> Self {
+        self.message = format!("{subject} {}", self.message);
+        self
+    }
+
     /// Says where it happened, as in ``source `shop`: …``.
     #[must_use]
     pub fn within(mut self, place: impl fmt::Display) -> Self {

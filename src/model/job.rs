@@ -91,6 +91,15 @@ impl Job {
         }
     }
 
+    /// Its `type`.
+    pub fn type_name(&self) -> &'static str {
+        match (&self.filter, &self.pages) {
+            (Some(_), _) => "bloom",
+            (_, Some(_)) => "url",
+            _ => self.key_type.name(),
+        }
+    }
+
     pub fn is_first_copy(&self) -> bool {
         self.name == self.family
     }

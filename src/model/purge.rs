@@ -47,7 +47,7 @@ impl Selector {
         let spelled = |url: &String| {
             web_url(url, None)
                 .map(String::from)
-                .map_err(|error| Error { message: format!("`{url:.200}` {error}"), ..error })
+                .map_err(|error| error.after(format_args!("`{url:.200}`")))
         };
         urls.iter().map(spelled).collect::<Result<_>>().map(Self::Urls)
     }

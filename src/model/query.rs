@@ -33,6 +33,12 @@ pub enum Dialect {
 }
 
 impl Dialect {
+    /// `name` as an identifier.
+    pub fn quote(self, name: &str) -> String {
+        let quote = if self == Self::Postgres { "\"" } else { "`" };
+        format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
+    }
+
     pub(super) fn grammar(self) -> &'static dyn dialect::Dialect {
         match self {
             Self::Postgres => &PostgreSqlDialect {},
@@ -136,6 +142,24 @@ fn only_statement<'a>(text: &'a str, dialect: &dyn dialect::Dialect) -> Result<&
         return Err(Error::permanent("holds more than one statement").help("keep one SELECT"));
     }
     Ok(&text[..offset(text, end)])
+}
+
+/// `sql` with what `fill` has for the token right after a `:`, in place of both.
+pub fn with_variables(
+    sql: &str,
+    dialect: Dialect,
+    fill: impl Fn(&Token) -> Option<String>,
+) -> String {
+    let tokens =
+        Tokenizer::new(dialect.grammar(), sql).tokenize_with_location().unwrap_or_default();
+    let (mut out, mut copied) = (String::new(), 0);
+    for pair in tokens.windows(2).filter(|pair| pair[0].token == Token::Colon) {
+        if let Some(text) = fill(&pair[1].token) {
+            out.extend([&sql[copied..offset(sql, pair[0].span.start)], &text]);
+            copied = offset(sql, pair[1].span.end);
+        }
+    }
+    out + &sql[copied..]
 }
 
 /// The byte at `location` in `text`. The tokenizer counts lines and characters, both from 1.

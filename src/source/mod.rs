@@ -21,6 +21,7 @@ mod server;
 mod sink;
 mod sitemap;
 mod sqlite;
+mod tables;
 mod throttle;
 
 use std::collections::VecDeque;

@@ -187,8 +187,7 @@ fn condition(
 
 /// The column of that `name` in a query that is nested as `q`.
 pub(super) fn inner_column(dialect: Dialect, name: &str) -> String {
-    let quote = if dialect == Dialect::Mysql { "`" } else { "\"" };
-    format!("q.{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
+    format!("q.{}", dialect.quote(name))
 }
 
 /// Any `text` as a literal.

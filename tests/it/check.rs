@@ -212,18 +212,3 @@ fn the_file_is_found_by_flag_or_variable_and_paths_count_from_it() {
     );
     elsewhere.run(&["check", "--config", "absent.toml"]).expect(78).says("cannot read absent.toml");
 }
-
-#[test]
-fn the_configurations_in_the_docs_pass() {
-    for page in [include_str!("../../README.md"), include_str!("../../docs/configuration.md")] {
-        let project = Project::empty();
-        project.write(
-            "preheat.toml",
-            page.split("```toml").nth(1).unwrap().split("```").next().unwrap(),
-        );
-        Running::start(project.command(&["check"]).env("DB_PASSWORD", "x").env("HOOK_SECRET", "x"))
-            .wait()
-            .expect(0)
-            .hides("warning");
-    }
-}

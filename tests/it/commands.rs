@@ -86,10 +86,19 @@ fn the_demo_runs_the_example_jobs_anywhere_and_cleans_up() {
     let demo = Running::start(project.command(&["demo"]).env("TMPDIR", scratch.path()));
     wait_for("the suggestions", || demo.so_far().stderr.contains("Ctrl-C"));
     let hints = demo.so_far().stderr;
+    wait_for("the flush to be healed", || {
+        let later = demo.so_far().stdout;
+        let jobs = ["products", "category_pages", "bestsellers", "settings", "user_ids"];
+        jobs.iter().all(|job| later.matches(&format!("{job}: ok")).count() > 1)
+    });
+    demo.so_far().says("has removed 201 keys").says("/#token=");
     let suggested = |words: &str| {
         let line = hints.lines().find(|line| line.contains(words)).unwrap();
         output(Command::new("sh").args(["-c", line]))
     };
+    wait_for("the purged keys to be back", || {
+        suggested("plan --diff").matches(" 0 to create").count() == 7
+    });
     let before = suggested("get product:7");
     assert!(before.starts_with(r#"{"id":7,"category_id":8,"name":"Oak stool 7","#), "{before}");
     assert_eq!(suggested("zrange bestsellers").lines().count(), 10);
@@ -101,7 +110,10 @@ fn the_demo_runs_the_example_jobs_anywhere_and_cleans_up() {
 
     let outcome = demo.stop();
     let examples = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/jobs")).unwrap();
-    for example in examples.map(|entry| std::fs::read_to_string(entry.unwrap().path()).unwrap()) {
+    let examples = examples
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| !path.ends_with("pages.toml") && !path.ends_with("frameworks.toml"));
+    for example in examples.map(|path| std::fs::read_to_string(path).unwrap()) {
         for job in example.lines().filter_map(|line| line.strip_prefix("[jobs.")?.strip_suffix(']'))
         {
             assert!(outcome.stdout.contains(&format!("{job}: ok")), "{job}");

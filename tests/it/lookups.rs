@@ -2,7 +2,6 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 
 use reqwest::Method;
 use serde_json::json;
@@ -425,7 +424,7 @@ fn the_examples_in_python_and_node_work() {
     for (program, file, cold) in
         [("python3", "read_through.py", 50), ("node", "read_through.js", 60)]
     {
-        let mut run = Command::new(program);
+        let mut run = crate::support::process::client(program);
         run.arg(checkout.join("examples").join(file)).args([
             &redis.url(),
             &api.base,
@@ -434,8 +433,6 @@ fn the_examples_in_python_and_node_work() {
             "99",
             "12345",
         ]);
-        run.env("PYTHONPATH", checkout.join("target/clients"))
-            .env("NODE_PATH", checkout.join("target/clients/node_modules"));
         let printed = output(
             run.current_dir(project.path("")).env("PREHEAT_TOKEN", &api.token).env("no_proxy", "*"),
         );

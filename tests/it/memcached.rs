@@ -1,14 +1,12 @@
 //! Memcached: what applications' own clients find there, and what it cannot do.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use crate::support::api::Api;
 use crate::support::database::{Database, Kind};
 use crate::support::memcached::Memcached;
 use crate::support::process::output;
-use crate::support::process::signal;
+use crate::support::process::{client, signal};
 use crate::support::project::{Project, counts};
 use crate::support::wait_for;
 use crate::{ITEMS, item, items};
@@ -29,8 +27,7 @@ for id in range(1, 3001):
     for hashing in ["ketama_weighted", "ketama"] {
         let servers = [(); 3].map(|()| Memcached::start());
         project_on(&database, &servers, &format!("hashing = '{hashing}'"), &items()).warm();
-        let mut python = Command::new("python3");
-        python.env("PYTHONPATH", concat!(env!("CARGO_MANIFEST_DIR"), "/target/clients"));
+        let mut python = client("python3");
         let read = output(
             python.args(["-c", READER, hashing]).args(servers.iter().map(|server| &server.address)),
         );

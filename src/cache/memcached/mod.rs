@@ -86,19 +86,20 @@ impl Memcached {
         Ok(self.get(&BACKOFF, keys).await?.iter().map(Option::is_some).collect())
     }
 
-    pub async fn ttl(&self, key: &[u8]) -> Result<Option<Ttl>> {
-        let keys = [key];
-        let ttls = self.scatter(&BACKOFF, &keys, |mut client, _| async move {
-            let item = client.meta_get(key, false, None, Some(&["t"])).await?;
-            let seconds = item.map(|item| u64::try_from(item.ttl_remaining.unwrap_or(-1)));
-            Ok((
-                client,
-                vec![seconds.map(|seconds| {
+    /// It takes a round trip for each key.
+    pub async fn ttls(&self, keys: &[&[u8]]) -> Result<Vec<Option<Ttl>>> {
+        self.scatter(&BACKOFF, keys, |mut client, share| async move {
+            let mut ttls = Vec::new();
+            for index in share {
+                let item = client.meta_get(keys[index], false, None, Some(&["t"])).await?;
+                let seconds = item.map(|item| u64::try_from(item.ttl_remaining.unwrap_or(-1)));
+                ttls.push(seconds.map(|seconds| {
                     seconds.map_or(Ttl::Never, |seconds| Ttl::Millis(1000 * seconds))
-                })],
-            ))
-        });
-        Ok(ttls.await?.pop().flatten())
+                }));
+            }
+            Ok((client, ttls))
+        })
+        .await
     }
 
     pub async fn commit(&self, fence: &Fence, writes: &[&Write<'_>]) -> Result<()> {

@@ -96,14 +96,20 @@ impl Redis {
     }
 
     /// The TTL of `key`, or `None` if there is no such key.
-    pub async fn ttl(&self, key: &[u8]) -> Result<Option<Ttl>> {
-        let ask = |node: Arc<Node>, _| async move {
-            Ok(vec![node.ask_one::<i64>(cmd("PTTL").arg(key).take()).await?])
+    pub async fn ttls(&self, keys: &[&[u8]]) -> Result<Vec<Option<Ttl>>> {
+        let ask = |node: Arc<Node>, share: Vec<usize>| async move {
+            let mut questions = redis::pipe();
+            share.iter().for_each(|&index| _ = questions.cmd("PTTL").arg(keys[index]));
+            node.ask_all::<i64>(&questions).await
         };
-        Ok(match self.scatter(&[key], ask).await?[0] {
-            -1 => Some(Ttl::Never),
-            millis => u64::try_from(millis).ok().map(Ttl::Millis),
-        })
+        let ttl = |millis| {
+            if millis == -1 {
+                Some(Ttl::Never)
+            } else {
+                u64::try_from(millis).ok().map(Ttl::Millis)
+            }
+        };
+        Ok(self.scatter(keys, ask).await?.into_iter().map(ttl).collect())
     }
 
     /// Fails if `key` may not be written, or its primary takes no writes. It changes nothing.

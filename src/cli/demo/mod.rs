@@ -2,20 +2,28 @@
 
 mod server;
 mod shop;
+mod tour;
 
+use std::collections::HashSet;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::Path;
 
+use chrono::Utc;
+use tokio::sync::Notify;
+
+use super::client::Client;
 use super::output::BOLD;
 use super::{Context, Exit, Stop};
 use crate::daemon::{self, Signals};
-use crate::model::{Error, Status};
+use crate::model::{Error, Status, Trigger};
 use server::Server;
 use shop::Shop;
 
-/// The files of `jobs/`, inside the binary so that the demo needs no checkout.
-const JOBS: [(&str, &str); 4] = [
+/// Files of `jobs/`, inside the binary so that the demo needs no checkout.
+const JOBS: [(&str, &str); 6] = [
+    ("flash_sale.toml", include_str!("../../../jobs/flash_sale.toml")),
+    ("user_ids.toml", include_str!("../../../jobs/user_ids.toml")),
     ("products.toml", include_str!("../../../jobs/products.toml")),
     ("categories.toml", include_str!("../../../jobs/categories.toml")),
     ("leaderboard.toml", include_str!("../../../jobs/leaderboard.toml")),
@@ -32,25 +40,36 @@ pub(super) async fn run(context: &Context) -> Result<Exit, Stop> {
     configure(folder.path(), server.port, admin).map_err(cannot)?;
 
     let config = folder.path().join("preheat.toml");
-    let engine = Context { config: Some(config.clone()), output }.engine()?;
-    let mut unannounced = engine.catalog().jobs.len();
+    let context = Context { config: Some(config.clone()), output };
+    let (engine, warm) = (context.engine()?, Notify::new());
+    let mut cold =
+        HashSet::<_>::from_iter(engine.catalog().jobs.iter().map(|job| job.name.clone()));
     let mut no_reloads = Signals::default();
     let daemon = daemon::run(engine, &mut signals, &mut no_reloads, |report| {
-        if report.status != Status::Ok || report.counts.changed() > 0 {
+        if report.status != Status::Ok
+            || report.trigger != Trigger::Schedule
+            || report.counts.created > 0
+        {
             output.report(report);
         }
-        unannounced = unannounced.wrapping_sub(1);
-        if unannounced == 0 {
-            output.note(suggestions(&server, &config, admin));
+        if cold.remove(&report.job) && cold.is_empty() {
+            warm.notify_one();
         }
     });
+    let tour = async {
+        warm.notified().await;
+        output.note(suggestions(&server, &config, &Client::new(&context)?.dashboard()));
+        tour::give(&context, &server).await?;
+        std::future::pending().await
+    };
     let outcome = tokio::select! {
-        outcome = daemon => outcome,
-        outcome = shop.trade() => outcome,
+        outcome = daemon => outcome.map_err(Stop::from),
+        outcome = shop.trade() => outcome.map_err(Stop::from),
+        outcome = tour => outcome,
     };
     server.stop().await;
     folder.close().map_err(cannot)?;
-    Ok(outcome.map(|()| Exit::Done)?)
+    outcome.map(|()| Exit::Done)
 }
 
 /// `wanted` if it is free, or for 0 any free port.
@@ -66,16 +85,25 @@ fn configure(folder: &Path, redis: u16, admin: u16) -> io::Result<()> {
     );
     std::fs::write(folder.join("preheat.toml"), main)?;
     std::fs::create_dir(folder.join("jobs"))?;
-    JOBS.iter().try_for_each(|(name, text)| std::fs::write(folder.join("jobs").join(name), text))
+    let (at, lead) = ((Utc::now() + tour::UNTIL_PEAK).to_rfc3339(), tour::LEAD.as_secs());
+    let soon = format!("peaks = [{{ at = \"{at}\", lasts = \"10m\", lead = \"{lead}s\" }}]");
+    JOBS.iter().try_for_each(|(name, text)| {
+        let lines = text.lines().map(|line| if line.starts_with("peaks") { &soon } else { line });
+        std::fs::write(folder.join("jobs").join(name), Vec::from_iter(lines).join("\n"))
+    })
 }
 
-fn suggestions(server: &Server, config: &Path, admin: u16) -> String {
+fn suggestions(server: &Server, config: &Path, dashboard: &str) -> String {
     let redis = format!("{} -p {}", server.client, server.port);
     let preheat = std::env::args().next().unwrap_or_else(|| "preheat".into());
     let config = config.display();
     format!(
         "
-{BOLD}The cache is warm, and the shop's prices and sales keep changing. In another terminal, try:{BOLD:#}
+{BOLD}The cache is warm, and the shop's prices and sales keep changing. Open the dashboard:{BOLD:#}
+
+  {dashboard}
+
+{BOLD}Or in another terminal, try:{BOLD:#}
 
   {redis} get product:7
   {redis} ttl product:7
@@ -87,9 +115,8 @@ fn suggestions(server: &Server, config: &Path, admin: u16) -> String {
   {preheat} --config {config} explain product:7
   {preheat} --config {config} purge --tag category:3
   {preheat} --config {config} events
-  curl http://127.0.0.1:{admin}/metrics
 
-Runs that change something show below. Ctrl-C stops the demo and removes all that it made.
+A purge, a flush and a flash sale follow within a minute. Ctrl-C stops the demo and removes all that it made.
 "
     )
 }

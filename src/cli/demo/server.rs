@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 
@@ -68,6 +69,16 @@ impl Server {
             "{program} did not start: {}",
             log.lines().last().unwrap_or("it said nothing")
         )))
+    }
+
+    /// The accident that preheat is there for.
+    pub async fn flush(&self) -> Result<()> {
+        let flushing = async {
+            let mut redis = TcpStream::connect((Ipv4Addr::LOCALHOST, self.port)).await?;
+            redis.write_all(b"FLUSHALL\r\n").await?;
+            redis.read_u8().await
+        };
+        flushing.await.map(drop).map_err(|error| Error::permanent(error).within("the demo's Redis"))
     }
 
     pub async fn stop(mut self) {

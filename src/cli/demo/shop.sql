@@ -11,6 +11,8 @@ create table products (
     details     json
 );
 create table sales (product_id integer not null, quantity integer not null);
+create table deals (product_id integer primary key, price decimal(10, 2) not null);
+create table users (id integer primary key);
 create table settings (name text primary key, value text not null, description text);
 
 with recursive n (id) as (select 1 union all select id + 1 from n where id < 5000)
@@ -25,6 +27,10 @@ select id,
 from n;
 
 insert into sales select id % 40 + 1, id * 7 % 5 + 1 from products where id <= 300;
+
+insert into deals select id, round(price * 0.6, 2) from products where id <= 500;
+
+insert into users select 5 * products.id + n.value from products, json_each('[0, 1, 2, 3]') n;
 
 insert into settings values
     ('currency', 'EUR', 'Shown beside every price'),

@@ -123,8 +123,7 @@ impl Pager<'_> {
         if next.is_some() || !matches!(input.next, Some(Next::LinkHeader)) {
             download.keep();
         }
-        next.transpose()
-            .map_err(|error| Error { message: format!("the next page {error}"), ..error })
+        next.transpose().map_err(|error| error.after("the next page"))
     }
 
     fn add(&mut self, row: &str) -> Result<()> {

@@ -146,3 +146,11 @@ pub fn has_ended(pid: u32) -> bool {
     // While it has several threads, some of them still hold its files.
     !state.status.success() || state.stdout.starts_with(b"Z") && !state.stdout.contains(&b'l')
 }
+
+/// Python or Node, with the libraries that `scripts/test` installs.
+pub fn client(name: &str) -> Command {
+    let (mut command, clients) =
+        (Command::new(name), concat!(env!("CARGO_MANIFEST_DIR"), "/target/clients"));
+    command.env("PYTHONPATH", clients).env("NODE_PATH", format!("{clients}/node_modules"));
+    command
+}
