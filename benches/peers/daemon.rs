@@ -93,7 +93,7 @@ fn with_a_full_history(project: &Project) {
         let lanes = (0..12).map(|job| format!("/v1/jobs/j{job}/schedule?for=7d"));
         [
             timed(|| project.run(&["status"]).expect(0)).0 * 1e3,
-            ask(["/", "/v1/token", "/v1/jobs", "/v1/sources"]
+            ask(["/", "/v1/token", "/v1/jobs", "/v1/sources", "/v1/caches"]
                 .map(str::to_owned)
                 .into_iter()
                 .chain(lanes)

@@ -3,6 +3,7 @@
 mod auth;
 mod bloom;
 mod body;
+mod caches;
 mod dashboard;
 mod events;
 mod future;
@@ -95,6 +96,7 @@ fn router(api: Live) -> Router {
         .routes(routes!(bloom::check))
         .routes(routes!(bloom::download))
         .routes(routes!(keys::read))
+        .routes(routes!(caches::list))
         .routes(routes!(sources::list))
         .routes(routes!(sources::pause))
         .routes(routes!(sources::resume))

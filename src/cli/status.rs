@@ -48,7 +48,7 @@ pub(super) async fn status(
     {
         let error =
             Error::passing(format!("purges are pending, up to {pending} for a cache or a proxy"))
-                .help("see the daemon's log for why");
+                .help("the dashboard and the daemon's log say why");
         context.output.warnings(&[Problem::new(Level::Warning, error, None)]);
     }
     Ok(if check && jobs.iter().any(|job| !job.healthy) { Exit::Failed } else { Exit::Done })

@@ -80,7 +80,15 @@ fn choices<'a>(listed: &Value<'a>) -> Result<Vec<Choice<'a>>> {
         }
         for value in values {
             check_name(word(value.get_ref()), "_-.").map_err(|error| Error {
-                message: "has a value that cannot be part of a job's name".into(),
+                message: format!(
+                    "has a value for `{}` that cannot be part of a job's name{}",
+                    name.get_ref(),
+                    value
+                        .get_ref()
+                        .as_str()
+                        .map(|text| format!(": {text:.60}"))
+                        .unwrap_or_default()
+                ),
                 ..error
             })?;
         }
@@ -187,7 +195,7 @@ impl Variables {
                 section.report(
                     Level::Warning,
                     "query",
-                    error.help(format!("add a condition with :{name}")),
+                    error.help(format!("add a condition with :{name}, outside any quotes")),
                 );
             }
         }

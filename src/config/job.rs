@@ -89,7 +89,7 @@ impl<'a> Reader<'a> {
         let mut requests = input::Requests::read(section, self.folders[0], makes_requests);
         let variables = Variables::read(section);
         variables.warn_if_unused(section, dialect, |value| {
-            source.contains(value) && self.sources.len() > 1
+            endpoint.is_none() || source.contains(value) && self.sources.len() > 1
         });
         let input = input::read(section, endpoint, sitemap, &mut requests, &variables);
         let pages = (kind == Some(Type::Url))

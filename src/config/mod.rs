@@ -102,7 +102,7 @@ impl Catalog {
         let sources = BTreeMap::from_iter(implied.into_iter().chain(valid(sources)));
         let sites = sources.values().filter_map(|source| source.endpoint.site());
         hosts.extend(sites.map(|site| (host_of(&site.url).to_owned(), site.terms.limits)));
-        if jobs.is_empty() {
+        if jobs.is_empty() && problems.is_empty() {
             let error = Error::permanent("no job is defined")
                 .help("add a [jobs.NAME] table here, or in a .toml file in jobs/ beside this one");
             problems.add(Problem::new(Level::Warning, error, None));

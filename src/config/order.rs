@@ -7,6 +7,9 @@ use crate::model::{Error, Job, closest};
 /// Raises each job's priority to that of the jobs that wait for it, or they would wait for all
 /// that goes before it too. Returns the mistakes, each with the job whose `after` has it.
 pub(super) fn settle(jobs: &mut [&mut Job], names: &[String]) -> Vec<(String, Error)> {
+    for job in jobs.iter_mut() {
+        job.after = job.after.iter().flat_map(|name| members(name, names)).collect();
+    }
     let index: HashMap<_, _> = jobs.iter().enumerate().map(|(at, job)| (&job.name, at)).collect();
     let (mut mistakes, mut earlier) = (Vec::new(), Vec::new());
     let mut waiting = vec![0_usize; jobs.len()];
@@ -15,10 +18,11 @@ pub(super) fn settle(jobs: &mut [&mut Job], names: &[String]) -> Vec<(String, Er
         known.iter().for_each(|&other| waiting[other] += 1);
         earlier.push(known);
         for name in job.after.iter().filter(|name| !names.contains(name)) {
-            let help = closest(name, names.iter().map(String::as_str))
-                .map_or("name jobs of this configuration".into(), |it| {
-                    format!("did you mean `{it}`?")
-                });
+            let help =
+                closest(name, names.iter().map(String::as_str).filter(|other| *other != job.name))
+                    .map_or("name jobs of this configuration".into(), |it| {
+                        format!("did you mean `{it}`?")
+                    });
             let error = Error::permanent(format!("`after` names `{name}`, which is not defined"));
             mistakes.push((job.name.clone(), error.help(help)));
         }
@@ -48,4 +52,11 @@ pub(super) fn settle(jobs: &mut [&mut Job], names: &[String]) -> Vec<(String, Er
         }
     }
     mistakes
+}
+
+/// The job of that `name`, or else all that a `for_each` has made of it.
+fn members(name: &String, all: &[String]) -> Vec<String> {
+    let start = format!("{}.", name.trim_end_matches(".*"));
+    let made = Vec::from_iter(all.iter().filter(|other| other.starts_with(&start)).cloned());
+    if made.is_empty() || all.contains(name) { vec![name.clone()] } else { made }
 }

@@ -62,6 +62,10 @@ impl Problems {
         self.found.borrow_mut().push(problem);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.found.borrow().is_empty()
+    }
+
     pub fn error(&self, error: Error, location: Option<Location>) {
         self.add(Problem::new(Level::Error, error, location));
     }

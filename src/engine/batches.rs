@@ -185,7 +185,7 @@ impl<'a, 'l> Batches<'a, 'l> {
                 Sighting::New => new.push(position),
                 Sighting::Again => {
                     return Err(Error::permanent(format!("two rows make the key `{}`", key())).help(
-                        "put a unique column into `key`, or gather the rows with type = \"array\"",
+                        "put a unique column into `key`, or a separator that its columns lack, or gather the rows with type = \"array\"",
                     ));
                 }
             }

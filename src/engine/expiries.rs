@@ -12,6 +12,8 @@ const SAMPLED: usize = 2048;
 
 #[derive(Debug, Default, Serialize, ToSchema)]
 pub struct Expiries {
+    /// Of several, the first that answers.
+    pub cache: String,
     /// In the job's ledger. The other fields are of those that were `sampled`.
     pub keys: u64,
     pub sampled: usize,
@@ -34,8 +36,12 @@ impl Engine {
             keys.iter().for_each(|key| sample.offer(key));
         }
         let keys = Vec::from_iter(sample.keys().iter());
-        let mut expiries =
-            Expiries { keys: sample.offered(), sampled: keys.len(), ..Expiries::default() };
+        let mut expiries = Expiries {
+            cache: job.cache.clone(),
+            keys: sample.offered(),
+            sampled: keys.len(),
+            ..Expiries::default()
+        };
         for keys in keys.chunks(Entries::MAX_KEYS) {
             for ttl in self.cache(job).ttls(keys).await? {
                 match ttl {

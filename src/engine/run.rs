@@ -296,7 +296,10 @@ pub(super) fn conclude(
                     held + keys
                 ),
                 _ => {
-                    format!("over half of its keys have no row any more: {held} of {}", held + keys)
+                    format!(
+                        "over half of its keys have no row any more: {held} of {}",
+                        held + counts.updated + counts.unchanged + counts.purged
+                    )
                 }
             };
             let now = format!("remove them now with `preheat warm --force {}`", job.family);

@@ -1,50 +1,16 @@
 //! A table of a database, and what of it is fit for a cache.
 
 /// With any of these in it, a name is taken for that of a secret.
-const SECRET_PARTS: [&str; 13] = [
-    "password",
-    "passwd",
-    "passphrase",
-    "passcode",
-    "token",
-    "credential",
-    "apikey",
-    "privatekey",
-    "accesskey",
-    "cardnumber",
-    "creditcard",
-    "encrypted",
-    "socialsecurity",
-];
-/// These count only as whole words, or two in a row.
-const SECRET_WORDS: [&str; 26] = [
-    "secret",
-    "pass",
-    "pwd",
-    "pw",
-    "salt",
-    "hash",
-    "digest",
-    "otp",
-    "totp",
-    "mfa",
-    "pin",
-    "ssn",
-    "cvv",
-    "cvc",
-    "iban",
-    "jwt",
-    "session",
-    "sessionid",
-    "authkey",
-    "signingkey",
-    "encryptionkey",
-    "resetcode",
-    "recoverycode",
-    "backupcode",
-    "verificationcode",
-    "securityanswer",
-];
+const SECRET_PARTS: &str = "password passwd passphrase passcode credential apikey privatekey accesskey cardnumber \
+    creditcard encrypted socialsecurity passport securitystamp connectionstring authenticationstring oauth";
+/// These count only as whole words.
+const SECRET_WORDS: &str = "pwd pw psk dsn salt otp totp mfa ssn cvv cvc iban jwt sessionid";
+/// These count at the end of a name, or before a last word of `OF_A_SECRET`.
+const SECRET_ENDS: &str = "pass pin hash digest token session taxid ccnumber securityanswer";
+const OF_A_SECRET: &str = "id key code value data string";
+/// A key or a code is a secret if it is for one of these.
+const PURPOSES: &str = "auth authorization signing encryption activation confirmation verification reset recovery backup \
+    license licence stripe webhook ssh master client consumer security invite invitation";
 
 #[derive(Clone, Debug, Default)]
 pub struct Table {
@@ -76,13 +42,24 @@ pub fn looks_secret(name: &str) -> bool {
             .for_each(|word| word.extend(letter.to_lowercase().filter(|it| it.is_alphabetic())));
         last = letter;
     }
-    let (joined, pairs) = (words.concat(), words.windows(2).map(<[_]>::concat));
-    let is_secret = |word: String| {
-        [Some(&*word), word.strip_suffix('s')].iter().flatten().any(|it| SECRET_WORDS.contains(it))
+    words.retain(|word| !word.is_empty());
+    let is_in = |list: &str, word: &str| {
+        list.split(' ').any(|it| it == word || Some(it) == word.strip_suffix('s'))
     };
-    SECRET_PARTS.iter().any(|part| joined.contains(part))
+    let joined = words.concat();
+    let has_secret_end = match &words[..] {
+        [.., before, last] => {
+            is_in(SECRET_ENDS, last)
+                || is_in(SECRET_ENDS, &format!("{before}{last}"))
+                || is_in(SECRET_ENDS, before) && is_in(OF_A_SECRET, last)
+                || is_in(PURPOSES, before) && is_in("key code", last)
+        }
+        _ => is_in(SECRET_ENDS, &joined) || joined.ends_with("token"),
+    };
+    has_secret_end
+        || SECRET_PARTS.split(' ').any(|part| joined.contains(part))
         || joined.replace("secretar", "").contains("secret")
-        || words.iter().cloned().chain(pairs).any(is_secret)
+        || words.iter().any(|word| is_in(SECRET_WORDS, word))
 }
 
 #[cfg(test)]
@@ -103,11 +80,22 @@ mod tests {
             "backup_codes",
             "sessions",
             "pin2",
+            "user_activation_key",
+            "SecurityStamp",
+            "cc_number",
+            "stripe_key",
+            "token_hash",
+            "session_id",
+            "accesstoken",
         ] {
             assert!(looks_secret(name), "{name}");
         }
         for name in [
             "passenger",
+            "pin_color",
+            "pass_rate",
+            "token_count",
+            "country_code",
             "shipping",
             "secretary",
             "hashtag",

@@ -34,21 +34,22 @@ impl Source {
             }
         }
         let mut tables = Vec::from_iter(tables.into_values());
-        for table in tables.iter_mut().filter(|_| dialect == Dialect::Sqlite) {
+        for table in tables.iter_mut().filter(|table| table.rows == 0 && !table.columns.is_empty())
+        {
             table.rows = self.count_some(table).await?;
         }
         Ok(tables)
     }
 
-    /// SQLite keeps no estimate.
+    /// SQLite keeps no estimate, nor do the others until they have looked at a table.
     async fn count_some(&self, table: &Table) -> Result<u64> {
         let sql = format!(
-            "select count(*) from (select 1 from {} limit {})",
+            "select count(*) from (select 1 from {} limit {}) some_rows",
             table.sql,
             Table::LARGE + 1
         );
         let mut reading =
-            self.read(&Input::Sql(Query::parse(&sql, Dialect::Sqlite)?), Freshness::MayLag);
+            self.read(&Input::Sql(Query::parse(&sql, self.dialect()?)?), Freshness::MayLag);
         reading.start();
         let count = |rows: crate::model::Rows| {
             str::from_utf8(rows.iter().next()?.cell(0).bytes).ok()?.parse().ok()

@@ -65,7 +65,7 @@ fn every_route_refuses_a_missing_or_wrong_token_and_the_reader_changes_nothing()
             guarded += 1;
         }
     }
-    assert_eq!((guarded, redis.keys().len()), (22, 6));
+    assert_eq!((guarded, redis.keys().len()), (23, 6));
     assert_eq!((api.get("/v1/controls"), api.get("/v1/purges")), (json!([]), json!([])));
     let schemas = document.to_string();
     for name in

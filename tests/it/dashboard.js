@@ -47,8 +47,10 @@ function ask(words) {
   await sees(within('Jobs'), '1 of 200 keys changed');
   await sees(within('Live events'), 'item:changed');
 
-  await button('Pause items').click();
+  await page.keyboard.press('Tab');
+  await page.keyboard.press('Enter');
   await sees(within('Jobs'), 'paused');
+  assert.equal(await page.evaluate(() => document.activeElement.ariaLabel), 'Resume items');
   await button('Purge…').click();
   await page.getByLabel('What').fill('item:other');
   assert(await button('Purge').isDisabled());
@@ -58,6 +60,7 @@ function ask(words) {
   assert(await button('Purge').isDisabled());
   await button('Dry run').click();
   await sees(page, 'This would purge 1 key.');
+  await sees(page, 'its keys would stay deleted');
   await ask('the key is still there');
   await button('Purge').click();
   await sees(page, 'Purged 1 key.');
@@ -86,6 +89,8 @@ function ask(words) {
   assert.equal(await page.getByRole('button', { name: /^(Run|Pause|Purge)/ }).count(), 0);
   assert(await page.evaluate(() => document.documentElement.scrollWidth <= innerWidth), 'it is wider than a phone');
 
+  await ask('stop the cache');
+  await sees(page.locator('.summary'), 'cache `main`: cannot reach');
   await ask('stop the daemon');
   await sees(page, 'The daemon does not answer');
   assert.deepEqual(complaints, []);

@@ -9,7 +9,7 @@ use crate::items;
 use crate::promises::Gate;
 use crate::support::api::Api;
 use crate::support::database::{Database, Kind};
-use crate::support::process::{client, program};
+use crate::support::process::{client, program, signal};
 use crate::support::project::Project;
 use crate::support::redis::Redis;
 
@@ -54,13 +54,14 @@ fn an_operator_signs_in_watches_a_run_purges_and_sees_the_event() {
             "open the gate" => closed.take().unwrap().open(),
             "the key is still there" => assert!(redis.get(&format!("item:{MARKUP}")).is_some()),
             "the key is gone" => assert!(redis.get(&format!("item:{MARKUP}")).is_none()),
+            "stop the cache" => signal(redis.nodes[0].server.pid, "KILL"),
             "stop the daemon" => drop(daemon.take()),
             other => panic!("the script says: {other}"),
         }
         asked += 1;
         writeln!(node.stdin.as_ref().unwrap()).unwrap();
     }
-    assert!(node.wait().unwrap().success() && asked == 5);
+    assert!(node.wait().unwrap().success() && asked == 6);
 }
 
 #[test]

@@ -62,7 +62,7 @@ fn from_a_url_to_a_warm_cache(kind: Kind) {
     run(&["check", "--connect"]).expect(0).hides("warning");
     run(&["warm"]).expect(0);
     assert_eq!(
-        ["users:1", "order:1:2", "Prix_d__t_:a"].map(|key| redis.get(key).unwrap_or_default()),
+        ["users:1", "order:1:2", "Prix_d_été:a"].map(|key| redis.get(key).unwrap_or_default()),
         [
             r#"{"id":1,"email":"a@b"}"#,
             r#"{"group":2,"user":1,"it's {odd}":"x"}"#,

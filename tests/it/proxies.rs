@@ -197,6 +197,9 @@ fn no_page_is_stored_while_its_proxy_may_still_have_the_old_one() {
     project.run(&["trigger", "pages", "--wait"]).expect(0);
     assert_eq!(redis.get("page:1"), None);
     assert!(api.metrics().contains("preheat_pending_purges{cache=\"proxy:pages\"} 1"));
+    wait_for("the refusal to show", || {
+        api.get("/v1/caches")[1]["error"].as_str().is_some_and(|error| error.contains("403"))
+    });
     site.answer(|_| Reply::ok("new"));
     cdn.answer(|_| Reply::ok(""));
     wait_for("the page to be stored again", || redis.get("page:1").as_deref() == Some("new"));

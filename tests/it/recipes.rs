@@ -199,6 +199,7 @@ fn for_each_makes_a_job_for_every_tenant() {
         ("[0, 1]", "[]", 78, "has no value for `rest`"),
         ("[0, 1]", "[1, 1]", 78, "is defined twice"),
         (":{rest}:", ":", 78, "has the same shape"),
+        ("ttl =", "after = 'items'\nttl =", 78, "`after` makes a cycle"),
         ("= :rest", "= 0", 0, "neither `source` nor `query` uses `rest`"),
     ] {
         project.jobs(&job.replace(from, to));

@@ -20,7 +20,10 @@ async function send(path, options) {
   throw Object.assign(new Error([problem.detail, problem.help].filter(Boolean).join('; ')), { status: response.status });
 }
 
-export const get = async (path) => (await send(path, { signal: AbortSignal.timeout(20_000) })).json();
+/** An explanation may wait 10 seconds for its source, and a sample of keys as long for its cache. */
+const patienceFor = (path) => (/^explain|expiries$/.test(path) ? 30_000 : 6000);
+
+export const get = async (path) => (await send(path, { signal: AbortSignal.timeout(patienceFor(path)) })).json();
 export const post = async (path, body) => (await send(path, { method: 'POST', body: body && JSON.stringify(body) })).json();
 
 /** The path of a job or a source. */

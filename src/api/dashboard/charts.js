@@ -44,7 +44,7 @@ export function timeline(lanes, reach) {
         isDense && band(share(runs[0].at), has_more ? 1 : share(runs.at(-1).at), 'dense', 'too many runs to show each'),
         runs.filter((run) => !isDense || run.reason === 'peak').map(tick)));
   };
-  const legend = [['run', 'run'], ['for-peak', 'run for a peak'], ['peak', 'peak']];
+  const legend = [['run', 'run'], ['dense', 'many runs'], ['for-peak', 'run for a peak'], ['peak', 'peak']];
   return h('div', { class: 'timeline' },
     lanes.map(lane),
     h('div', { class: 'lane' }, h('span'), axis(['now', `+${span(reach / 2)}`, `+${span(reach)}`])),

@@ -38,7 +38,7 @@ explaining.addEventListener('submit', (event) => {
     facts([
       ['Key', code(it.key)],
       ['Job', it.job ?? 'none'],
-      ['In the cache', !it.exists ? 'no' : it.ttl_ms === null ? 'yes, and never expires' : `yes, for ${span(it.ttl_ms)} more`],
+      ['In the cache', !it.exists && it.job && it.key.includes('://') && it.error ? null : !it.exists ? 'no' : it.ttl_ms === null ? 'yes, and never expires' : `yes, for ${span(it.ttl_ms)} more`],
       ['Next refresh', it.next_refresh && when(it.next_refresh)],
       ['Last purge', it.last_purge && when(it.last_purge.at)],
     ]),
@@ -78,7 +78,7 @@ purging.addEventListener('submit', (event) => {
     return [
       h('p', null, h('strong', null, `This would purge ${plural(receipt.removed, 'key')}.`)),
       h('ul', { class: 'sample' }, receipt.sample.map((key) => h('li', null, code(key)))),
-      receipt.note && h('p', { class: 'soft' }, receipt.note),
+      receipt.note && h('p', { class: 'warn' }, receipt.note),
     ];
   });
 });

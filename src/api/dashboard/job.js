@@ -3,8 +3,8 @@
 import { now } from './api.js';
 import { REACHES, bars, reaches, timeline } from './charts.js';
 import { card, code, facts, h, soft, table } from './dom.js';
-import { controls, events } from './overview.js';
-import { CONCERNS, STATUS_TONES, bytes, changed, count, health, outcome, percent, plural, progress, spaced, span, tone, when } from './words.js';
+import { causes, controls, events } from './overview.js';
+import { CONCERNS, STATUS_TONES, bytes, changed, count, health, outcome, peakTime, percent, plural, progress, spaced, span, tone, when } from './words.js';
 
 const BINS = 60;
 const LISTED_RUNS = 10;
@@ -18,7 +18,7 @@ export function jobPage(state) {
       h('div', { class: 'head' },
         h('div', null, h('a', { href: '#/', class: 'soft' }, '← All jobs'), h('h1', null, job.name, ' ', health(job))),
         h('div', { class: 'actions' }, controls(job, state), job.state !== 'orphaned' && button('purge', 'Purge…'))),
-      troubles(job),
+      troubles(job, state),
       job.concerns.includes('held') && button('force', 'Remove them now…'),
       about(job)),
     filter(ended.find((run) => run.members !== undefined)),
@@ -29,8 +29,10 @@ export function jobPage(state) {
   ];
 }
 
-function troubles({ concerns, last_run: last, changes }) {
-  const lines = [...concerns.map((concern) => CONCERNS[concern]), last?.error, last?.help, changes?.error, changes?.help, ...(last?.pages?.problems ?? [])];
+function troubles({ name, source, concerns, last_run: last, changes }, { sources, caches }) {
+  const isAtFault = ['cache_down', 'pending_purges'].some((concern) => concerns.includes(concern));
+  const servers = causes(sources.filter((it) => it.name === source), caches.filter((it) => isAtFault && (!it.name.startsWith('proxy:') || it.name === `proxy:${name}`)));
+  const lines = [...concerns.map((concern) => CONCERNS[concern]), ...servers, last?.error, last?.help, changes?.error, changes?.help, ...(last?.pages?.problems ?? [])];
   return h('ul', { class: 'troubles' }, lines.filter(Boolean).map((line) => h('li', null, line)));
 }
 
@@ -43,7 +45,7 @@ function about(job) {
     ['Last success', job.last_success ? when(job.last_success) : 'none yet'],
     job.current_run ? ['Running', progress(job)] : ['Next run', job.next_run ? when(job.next_run) : 'none'],
     ['Pause ends', job.paused_until && when(job.paused_until)],
-    ['Next peak', peak && [when(peak.begins), soft(peak.risk ? ` at risk: ${spaced(peak.risk)}` : peak.ready ? ' ready' : [' warms ', when(peak.warms)])]],
+    ['Next peak', peak && [peakTime(peak), soft(peak.risk ? ` at risk: ${spaced(peak.risk)}` : peak.ready ? ' ready' : [' warms ', when(peak.warms)])]],
     ['Changes', job.changes && `${span(1000 * job.changes.lag_seconds)} behind`],
     ...(job.caches ?? []).map((cache) => [`In ${cache.name}`, health(cache)]),
   ]);
@@ -66,6 +68,7 @@ function expiries(job, sample) {
   const [scale, age] = [keys / sampled, now() - sample.at];
   const left = sample.ttls_ms.map((ttl) => Math.max(0, ttl - age));
   const notes = [
+    job.caches && `This is in the cache ${sample.cache}.`,
     sampled < keys ? `${count(sampled)} of ${plural(keys, 'key')} were looked at.` : `It has ${plural(keys, 'key')}.`,
     never > 0 && `${percent(never / sampled)} never expire.`,
     missing > 0 && `${percent(missing / sampled)} are not in the cache.`,
@@ -77,17 +80,19 @@ function expiries(job, sample) {
   const bins = Array(BINS).fill(0);
   left.forEach((ttl) => (bins[Math.floor(ttl / width)] += scale));
   const untilRun = job.current_run ? 0 : job.next_run ? Date.parse(job.next_run) - now() : Infinity;
-  const isRenewed = untilRun < left[0] && !job.concerns.some((concern) => ['failing', 'source_down', 'cache_down'].includes(concern));
+  const isRenewed = untilRun < left[0] && !(job.caches?.find((cache) => cache.name === sample.cache) ?? job).concerns.some((concern) => ['failing', 'source_down', 'cache_down'].includes(concern));
   const fullest = Math.max(...bins);
   const worst = `${plural(fullest, 'key')} within ${span(width)}, ${span(bins.indexOf(fullest) * width)} from now`;
   const isAvalanche = keys >= 100 && fullest > left.length * scale / 2;
-  const verdict = isRenewed
-    ? h('p', { class: isAvalanche ? 'warn' : null }, `The next run renews them first. Without it, the most to expire together would be ${worst}.`, isAvalanche && ' More jitter would spread them.')
+  const isMeant = !job.next_run && job.healthy && job.next_peak?.ready;
+  const verdict = isMeant
+    ? h('p', null, `They outlive its peak. After it, the most to expire together are ${worst}.`)
+    : isRenewed ? h('p', { class: isAvalanche ? 'warn' : null }, `The next run renews them first. Without it, the most to expire together would be ${worst}.`, isAvalanche && ' More jitter would spread them.')
     : h('p', { class: isAvalanche ? 'bad' : 'warn' }, `No run is sure to renew them in time. The most to expire together are ${worst}.`);
   return card(title, null,
     bars({
       title: `Keys that expire in each ${span(width)}`,
-      columns: bins.map((value, index) => ({ value, tone: isRenewed ? 'plain' : 'warn', label: `${plural(value, 'key')} in ${span(index * width)}` })),
+      columns: bins.map((value, index) => ({ value, tone: isRenewed || isMeant ? 'plain' : 'warn', label: `${plural(value, 'key')} in ${span(index * width)}` })),
       format: count,
       labels: ['now', `+${span((width * BINS) / 2)}`, `+${span(width * BINS)}`],
       marks: untilRun < width * BINS ? [{ share: untilRun / (width * BINS), label: 'next run' }] : [],

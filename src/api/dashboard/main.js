@@ -5,6 +5,7 @@ import { explain, purge } from './dialogs.js';
 import { h, show } from './dom.js';
 import { jobPage } from './job.js';
 import { PAGE, forTimeline, overview } from './overview.js';
+import { standing } from './words.js';
 
 const KEPT_EVENTS = 50;
 const $ = (selector) => document.querySelector(selector);
@@ -48,20 +49,23 @@ function signOut(why = '') {
 function showOutage(error) {
   $('#outage').hidden = !error;
   $('#view').classList.toggle('outdated', Boolean(error));
-  const text = !error ? '' : `${error.status ? error.message : 'The daemon does not answer'}. What you see is out of date.`;
+  const age = page?.data ? ` What you see is from ${new Date(page.data.at).toLocaleTimeString()}.` : '';
+  const text = !error ? '' : `${error.status ? error.message : 'The daemon does not answer'}.${age}`;
   if ($('#outage').textContent !== text) $('#outage').textContent = text;
 }
+
+const decoded = (text) => new URLSearchParams(`=${text.replaceAll('+', '%2B')}`).get('');
 
 function move() {
   const given = /^#token=(.+)/.exec(location.hash);
   if (given) {
     history.replaceState(null, '', '#/');
-    return signIn(decodeURIComponent(given[1]));
+    return signIn(decoded(given[1]));
   }
   if (!session) return token.get() ? signIn(token.get()) : signOut();
   const name = /^#\/jobs\/(.+)/.exec(location.hash);
   const hadOne = page !== null;
-  page = { name: name && decodeURIComponent(name[1]), data: null, slowAt: 0 };
+  page = { name: name && decoded(name[1]), data: null, slowAt: 0 };
   show($('#view'));
   if (hadOne) $('#view').focus();
   scrollTo(0, 0);
@@ -80,8 +84,8 @@ async function poll(own) {
 async function load(own) {
   try {
     const path = own.name && pathOf('jobs', own.name);
-    const [first, second] = await Promise.all(path ? [get(path), get(`${path}/runs`)] : [get('jobs'), get('sources')]);
-    own.data = { ...own.data, ...(path ? { job: first, runs: second } : { jobs: first, sources: second }) };
+    const [sources, caches, first, runs] = await Promise.all(['sources', 'caches', ...(path ? [path, `${path}/runs`] : ['jobs'])].map(get));
+    own.data = { ...own.data, sources, caches, at: now(), ...(path ? { job: first, runs } : { jobs: inOrder(first, own.data?.jobs) }) };
     if (page !== own) return;
     showOutage(null);
     draw();
@@ -94,6 +98,14 @@ async function load(own) {
     if (error.status !== 404) return showOutage(error);
     show($('#view'), h('p', { class: 'card' }, `There is no job ${own.name}. `, h('a', { href: '#/' }, 'See all jobs.')));
   }
+}
+
+/** The worst come first. But no row moves while someone may be about to press a button of it. */
+function inOrder(jobs, before) {
+  const isInUse = $('[data-key=Jobs] table')?.matches(matchMedia('(hover: hover)').matches ? ':hover, :has(:focus-visible)' : ':has(:focus-visible)');
+  const places = new Map(before?.map((job, place) => [job.name, place]));
+  const rank = isInUse ? (job) => places.get(job.name) ?? places.size : standing;
+  return jobs.sort((a, b) => rank(a) - rank(b));
 }
 
 async function loadSlowParts(own) {
@@ -139,10 +151,10 @@ const ACTIONS = {
   explain,
   purge,
   run: (name) => control('jobs', name, 'run', 'runs next'),
-  force: (name) => confirm(`Remove the keys of ${name} that have no row any more?`) && control('jobs', name, 'run?force=true', 'runs next, and removes them'),
+  force: (name) => confirm(`Remove the ${page.data.job.last_run.held.toLocaleString('en')} held keys of ${name}?`) && control('jobs', name, 'run?force=true', 'runs next, and removes them'),
   cancel: (name) => control('jobs', name, 'cancel', 'is being cancelled'),
   pause: (name) => control('jobs', name, 'pause', 'is paused'),
-  resume: (name) => control('jobs', name, 'resume', 'has no pause of its own now'),
+  resume: (name) => control('jobs', name, 'resume', 'is resumed'),
   'pause-source': (name) => control('sources', name, 'pause', 'is paused'),
   'resume-source': (name) => control('sources', name, 'resume', 'is resumed'),
   reach: (reach) => choose({ reach }),

@@ -24,6 +24,8 @@ export function when(time) {
   return h('time', { datetime: time, title: new Date(time).toLocaleString() }, text);
 }
 
+export const peakTime = (peak) => (Date.parse(peak.begins) > now() ? when(peak.begins) : ['under way, ends ', when(peak.ends)]);
+
 export const spaced = (word) => word.replaceAll('_', ' ');
 
 /** Each concern, with what it means. The gravest come first. */
@@ -37,7 +39,7 @@ export const CONCERNS = {
   not_following: 'Changed rows cannot be read.',
   stale: 'A refresh is overdue, or its keys have expired.',
   behind: 'Changed rows take over a minute to reach the cache.',
-  held: 'Over half of its keys have no row any more. Their removal is waiting.',
+  held: 'A mass removal is waiting.',
   pages_failed: 'Some pages or sitemaps could not be had.',
   cancelled: 'Its last run was cancelled.',
   paused: 'It or its source is paused.',
@@ -57,6 +59,7 @@ export const STATUS_TONES = { ok: 'good', running: 'busy', held: 'warn', cancell
 export const changed = (run) => run.created + run.updated + run.removed;
 
 export function outcome(run) {
+  if (run.error && run.rows === 0) return 'no rows were read';
   if (run.members !== undefined) return plural(run.members, 'member');
   if (run.pages) return `${plural(run.pages.requests, 'request')}, ${plural(run.pages.hits, 'hit')}, ${count(run.pages.failed)} failed`;
   return `${count(changed(run))} of ${plural(changed(run) + run.unchanged, 'key')} changed`;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use indicatif::HumanCount;
-use toml_writer::{ToTomlValue, TomlStringBuilder};
+use toml_writer::{ToTomlKey, ToTomlValue, TomlStringBuilder};
 
 use crate::cli::output::printable;
 use crate::model::{Dialect, Table, looks_secret};
@@ -12,15 +12,9 @@ use crate::model::{Dialect, Table, looks_secret};
 const WIDTH: usize = 96;
 /// Columns that are likely to rise with each change.
 const CURSORS: [&str; 5] = ["updatedat", "modifiedat", "lastmodified", "lastupdate", "lastupdated"];
-/// Tables of frameworks' own, by how their names end.
-const BOOKKEEPING: [&str; 6] = [
-    "migrations",
-    "migrationshistory",
-    "schema_history",
-    "alembic_version",
-    "ar_internal_metadata",
-    "databasechangelog",
-];
+/// Tables of frameworks' own.
+const BOOKKEEPING: &str = "migrations schema_migrations django_migrations knex_migrations _prisma_migrations _sqlx_migrations \
+    __efmigrationshistory flyway_schema_history alembic_version ar_internal_metadata databasechangelog";
 
 const OPENING: &str =
     "# Made by `preheat init`. After an edit, `preheat check --connect` names any mistake.
@@ -44,7 +38,7 @@ pub(super) struct Connection {
 pub(super) struct Draft {
     pub text: String,
     pub jobs: usize,
-    /// Those of the jobs, in lower case.
+    /// Those of the jobs.
     names: HashSet<String>,
 }
 
@@ -67,7 +61,7 @@ impl Draft {
             }
         }
         if !notes.is_empty() {
-            draft.text += &format!("\n# These tables have no job:\n{notes}");
+            draft.text += &format!("\n# Views have no job, nor do these tables:\n{notes}");
         }
         draft
     }
@@ -83,7 +77,8 @@ impl Draft {
             table.columns.iter().partition(|(name, _)| looks_secret(name));
         let key = table.key.iter().fold(name.clone(), |key, column| format!("{key}:{{{column}}}"));
         let mut job = format!(
-            "[jobs.{name}]\nquery = {}\nkey = {}\nttl = \"1h\"\n",
+            "[jobs.{}]\nquery = {}\nkey = {}\nttl = \"1h\"\n",
+            name.to_toml_key(),
             select(kept.iter().map(|(_, sql)| &**sql), &table.sql),
             quoted(&key)
         );
@@ -116,14 +111,13 @@ impl Draft {
         }
     }
 
-    /// It starts the keys too, and needs no quotes.
+    /// It starts the keys too.
     fn name_for(&mut self, table: &Table) -> String {
-        let plain = |letter: char| if letter.is_ascii_alphanumeric() { letter } else { '_' };
-        let stem = String::from_iter(table.name.chars().map(plain).take(100));
+        let plain = |letter: char| if letter.is_alphanumeric() { letter } else { '_' };
+        let stem = String::from_iter(table.name.chars().map(plain).take(45));
         let mut numbered = (2..).map(|number| format!("{stem}_{number}"));
-        let mut is_free = |name: &String| {
-            !["", "preheat"].contains(&&**name) && self.names.insert(name.to_lowercase())
-        };
+        let mut is_free =
+            |name: &String| !["", "preheat"].contains(&&**name) && self.names.insert(name.clone());
         Some(stem.clone())
             .filter(&mut is_free)
             .or_else(|| numbered.find(is_free))
@@ -136,7 +130,7 @@ fn unfit(table: &Table) -> Option<&'static str> {
     let name = table.name.to_lowercase();
     let is_odd = |column: &String| column.contains(['{', '}']) || column.trim() != column;
     let is_readable = |column: &String| table.columns.iter().any(|(name, _)| name == column);
-    if name.starts_with("preheat_") || BOOKKEEPING.iter().any(|end| name.ends_with(end)) {
+    if name.starts_with("preheat_") || BOOKKEEPING.split(' ').any(|known| name == known) {
         Some("it is a tool's own")
     } else if looks_secret(&table.name) || table.key.iter().any(|column| looks_secret(column)) {
         Some("it or its key looks like a secret")

@@ -79,7 +79,8 @@ pub(super) async fn run(
 
 /// `url`, with any password in it left to the `variable`.
 fn without_password(url: &str, variable: &'static str) -> Connection {
-    let is_written_out = |password: &str| !password.is_empty() && !password.starts_with("${");
+    let is_variable = |text: &str| text.starts_with("${") && text.find('}') == Some(text.len() - 1);
+    let is_written_out = |password: &str| !password.is_empty() && !is_variable(password);
     let (mut url, mut had_one) = (url.trim().to_owned(), false);
     if let Some((scheme, rest)) =
         url.split_once("://").filter(|(scheme, _)| !scheme.starts_with("sqlite"))

@@ -11,7 +11,7 @@ mod replace;
 mod resolve;
 mod strike;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use chrono::Utc;
@@ -69,6 +69,8 @@ pub struct Purger {
     /// The versions of the purges that this process is applying now.
     in_hand: Arc<Mutex<HashSet<i64>>>,
     done: proxy::Done,
+    /// Why the last attempt at each proxy failed, if it did.
+    refusals: Mutex<HashMap<String, Error>>,
 }
 
 impl Purger {
@@ -95,6 +97,7 @@ impl Purger {
             scans: Semaphore::new(SCANS),
             in_hand,
             done: Mutex::default(),
+            refusals: Mutex::default(),
         });
         let weak = Arc::downgrade(&purger);
         tokio::spawn(async move {

@@ -21,7 +21,7 @@ use crate::engine::index::Index;
 use crate::engine::watch::PERIOD;
 use crate::http::Web;
 use crate::model::{
-    Changed, Job, Notice, Pages, ProxyPurge, Purge, Purged, Reason, Result, Selector, Words,
+    Changed, Error, Job, Notice, Pages, ProxyPurge, Purge, Purged, Reason, Result, Selector, Words,
     tagged_url, tagging, url_starts_with, web_url,
 };
 use crate::state::{Applied, Book, Chunk, Logged};
@@ -109,6 +109,11 @@ impl Purger {
         Ok(())
     }
 
+    /// Why the purges that are pending for the proxy of this `name` fail.
+    pub fn proxy_error(&self, name: &str) -> Option<Error> {
+        self.refusals.lock().get(name).cloned()
+    }
+
     /// Goes on with the purges that are pending for each proxy, ever more rarely while they fail.
     pub(in crate::engine) async fn keep_proxies(&self) {
         join_all(Vec::from_iter(self.proxies().map(|proxy| self.keep_proxy(proxy)))).await;
@@ -127,6 +132,10 @@ impl Purger {
                         "cannot apply a pending purge: {error}"
                     );
                 }
+                match &outcome {
+                    Ok(_) => self.refusals.lock().remove(&proxy.name()),
+                    Err(error) => self.refusals.lock().insert(proxy.name(), error.clone()),
+                };
                 is_clear = outcome == Ok(true);
                 backoff =
                     outcome.err().map(|_| (2 * backoff.unwrap_or(PERIOD)).min(LONGEST_BACKOFF));

@@ -108,13 +108,30 @@ impl Purger {
         self.count_urls(&purge, &tally).await?;
         sample.extend(tally.sample.lock().drain(..));
         let (receipt, caveat) = (tally.receipt(&purge, &self.engine), self.caveat(&purge).await?);
+        let paused = self.paused_owner(&purge).await?.map(|job| {
+            format!(
+                "`{job}` or its source is paused, so its keys would stay deleted until that ends"
+            )
+        });
         let uncounted =
             away.iter().map(|cache| format!("cache `{cache}` does not answer, and is not counted"));
         let note = uncounted
             .chain(receipt.note)
             .chain(caveat)
+            .chain(paused)
             .reduce(|all, next| format!("{all}; {next}"));
         Ok(Receipt { sample: Some(sample.into_iter().collect()), note, ..receipt })
+    }
+
+    async fn paused_owner(&self, purge: &Purge) -> Result<Option<&str>> {
+        for job in Vec::from_iter(
+            self.engine.catalog.first_copies().filter(|job| purge.reach(job).is_some()),
+        ) {
+            if self.engine.is_paused(job, &self.state.record(&job.name).await?) {
+                return Ok(Some(&job.name));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether it is by a prefix of URLs, whose bodies some job has in keys with other names.

@@ -1,6 +1,6 @@
 -- A row for each column, with no key; and one for each column of each unique key, the best key first.
 with tables as (
-    select c.oid, c.oid::regclass::text as sql,
+    select c.oid, case when c.relhassubclass and c.relkind = 'r' then 'only ' else '' end || c.oid::regclass::text as sql,
            case when pg_table_is_visible(c.oid) then c.relname::text else n.nspname || '.' || c.relname end as name,
            greatest(c.reltuples, (select sum(greatest(p.reltuples, 0)) from pg_partition_tree(c.oid) t
                                   join pg_class p on p.oid = t.relid where t.isleaf))::bigint as estimate
