@@ -138,7 +138,8 @@ fn mistakes_in_peaks_and_after_are_named() {
             job("a", "after = ['b']"),
             job("b", "after = ['c', 'lonely']"),
             job("c", "after = 'a'"),
-            job("lonely", "after = ['lonley']\npriority = 'high'"),
+            job("d", "after = ['lonley']"),
+            job("lonely", "priority = 'high'"),
             job("p", "peaks = [{ lasts = '1h' }, { at = 'noon', last = '1h' }, { cron = '0 0 30 2 *', lasts = 5 }]"),
             job("q", "peaks = ['0 9 * * *']"),
         ]
