@@ -193,7 +193,7 @@ fn limits(database: &Database, rate: u64, rows: u64) {
 }
 
 /// The seconds of processor time that a process has used, and its resident megabytes. Linux only.
-fn usage(process: &Running) -> (f64, f64) {
+pub fn usage(process: &Running) -> (f64, f64) {
     let read = |name| std::fs::read_to_string(format!("/proc/{}/{name}", process.id())).unwrap();
     let ticks: f64 =
         read("stat").split(' ').skip(13).take(2).map(|field| field.parse::<f64>().unwrap()).sum();

@@ -3,9 +3,12 @@
 mod bloom;
 mod changes;
 mod daemon;
+mod days;
 mod load;
 mod purge;
+mod readers;
 mod resilience;
+mod shapes;
 #[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -34,11 +37,23 @@ peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(time.perf_counter() - began, peak // 1024 if sys.platform == 'darwin' else peak)";
 
 fn main() {
-    let parts = ["load", "purge", "daemon", "bloom", "resilience", "web", "changes"];
-    let has = |word| std::env::args().any(|argument| argument == word);
+    let parts = [
+        "load",
+        "shapes",
+        "readers",
+        "purge",
+        "daemon",
+        "days",
+        "bloom",
+        "resilience",
+        "web",
+        "changes",
+    ];
+    let words = Vec::from_iter(std::env::args().skip(1).filter(|word| word != "--bench"));
+    let has = |part| words.iter().any(|word| word == part);
     let wants = |part| has(part) || !parts.into_iter().any(has);
     let rows =
-        std::env::args().find_map(|word| word.replace('_', "").parse().ok()).unwrap_or(1_000_000);
+        words.iter().find_map(|word| word.replace('_', "").parse().ok()).unwrap_or(1_000_000);
     let table =
         support::shared("bench/products.sql").expect("the benchmark needs its table and peers");
     let database = Database::new(Kind::Postgres);
@@ -51,11 +66,21 @@ fn main() {
     if wants("load") {
         load::run(&database, rows);
     }
+    if wants("shapes") {
+        let only = words.iter().filter_map(|word| Some(word.strip_prefix("--only=")?.to_owned()));
+        shapes::run(&database, rows, &Vec::from_iter(only));
+    }
+    if wants("readers") {
+        readers::run(&database);
+    }
     if wants("purge") {
         purge::run(&database, rows);
     }
     if wants("daemon") {
         daemon::run(&database);
+    }
+    if wants("days") {
+        days::run(&database);
     }
     if wants("bloom") {
         bloom::run(&database, rows);
@@ -90,17 +115,25 @@ fn metered(command: &Command) -> (f64, f64, String) {
 
 /// Of each figure, over some rounds.
 fn medians<const N: usize>(round: impl FnMut() -> [f64; N]) -> [f64; N] {
-    let mut rounds = Vec::from_iter(std::iter::repeat_with(round).take(ROUNDS));
+    medians_of(ROUNDS, round)
+}
+
+fn medians_of<const N: usize>(rounds: usize, round: impl FnMut() -> [f64; N]) -> [f64; N] {
+    let mut rounds = Vec::from_iter(std::iter::repeat_with(round).take(rounds));
     std::array::from_fn(|figure| {
         rounds.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
-        rounds[ROUNDS / 2][figure]
+        rounds[rounds.len() / 2][figure]
     })
 }
 
 /// Without TLS, for preheat and its peers alike.
 fn url(database: &Database) -> String {
     database.url()
-        + if database.kind == Kind::Postgres { "?sslmode=disable" } else { "?ssl-mode=disabled" }
+        + match database.kind {
+            Kind::Postgres => "?sslmode=disable",
+            Kind::Mysql => "?ssl-mode=disabled",
+            Kind::Sqlite => "",
+        }
 }
 
 /// The whole table as one job, with default settings.

@@ -1,14 +1,11 @@
-//! Cluster, Memcached and several caches; and how soon a failover or a lost daemon is made good.
+//! Several caches, and how soon a failover or a lost daemon is made good.
 
-use std::process::Command;
 use std::time::Duration;
 
 use serde_json::json;
 
 use crate::support::api::Api;
 use crate::support::database::{Database, Kind};
-use crate::support::memcached::Memcached;
-use crate::support::process::output;
 use crate::support::project::{Project, counts};
 use crate::support::redis::{Redis, Setup, programs, version};
 use crate::support::sentinel::Watched;
@@ -23,9 +20,7 @@ const ITEMS: &str =
 pub fn run(database: &Database, rows: u64) {
     let setup = Setup { program: programs().pop().unwrap(), ..Setup::node() };
     println!("\n{}, {rows} rows\n\n| What | |\n|---|---|", version(&setup.program));
-    cluster(database, rows, Setup { nodes: 3, ..setup.clone() }.start());
     two_caches(database, rows, [(); 2].map(|()| setup.clone().start()));
-    memcached(database, rows);
     let slowest = |round: &dyn Fn() -> f64| (0..crate::ROUNDS).map(|_| round()).fold(0.0, f64::max);
     println!(
         "| From a promotion until a purge is applied again | {:.2} s |",
@@ -53,28 +48,6 @@ fn load(project: &Project, rows: u64) -> f64 {
     seconds
 }
 
-fn cluster(database: &Database, rows: u64, redis: Redis) {
-    let [script, ours] = medians(|| {
-        redis.everywhere(&["FLUSHALL"]);
-        let mut python = Command::new("python3");
-        python.args([
-            "-c",
-            include_str!("cluster.py"),
-            &crate::url(database),
-            &redis.nodes[0].port.to_string(),
-        ]);
-        let (script, _) = timed(|| output(&mut python));
-        let project = project_on(database, &redis.url(), PRODUCTS);
-        assert!(project.is_in_step(), "the script writes what preheat would");
-        redis.everywhere(&["FLUSHALL"]);
-        [script, load(&project, rows)]
-    });
-    println!(
-        "| Three primaries: the script, preheat | {script:.2} s, {ours:.2} s: {:.1}× |",
-        script / ours
-    );
-}
-
 fn two_caches(database: &Database, rows: u64, [main, other]: [Redis; 2]) {
     let queries = database.count_queries("products", 0.0);
     let job = format!(
@@ -95,18 +68,6 @@ fn two_caches(database: &Database, rows: u64, [main, other]: [Redis; 2]) {
         })
     });
     println!("| One cache, two caches, by one query each | {one:.2} s, {two:.2} s |");
-}
-
-fn memcached(database: &Database, rows: u64) {
-    let [cold, again] = medians(|| {
-        let servers = [(); 3].map(|()| Memcached::start());
-        let list = servers.each_ref().map(|server| &*server.address).join(",");
-        let project = project_on(database, &format!("memcached://{list}"), PRODUCTS);
-        let (cold, (again, report)) = (load(&project, rows), timed(|| project.warm()));
-        assert_eq!(counts(&report), [0, 0, rows, 0]);
-        [cold, again]
-    });
-    println!("| Three Memcached servers: cold, unchanged | {cold:.2} s, {again:.2} s |");
 }
 
 fn promotion(setup: Setup) -> f64 {

@@ -13,9 +13,13 @@ pub struct Memcached {
 
 impl Memcached {
     pub fn start() -> Self {
+        Self::with_megabytes(512)
+    }
+
+    pub fn with_megabytes(memory: u32) -> Self {
         let port = free_port().to_string();
         let mut run = Command::new(program(&["memcached"]));
-        run.args(["-l", "127.0.0.1", "-t", "1", "-m", "512", "-p", &port]);
+        run.args(["-l", "127.0.0.1", "-t", "1", "-m", &memory.to_string(), "-p", &port]);
         let (server, address) =
             (Server::start(unprivileged(folder()), "KILL", &run), format!("127.0.0.1:{port}"));
         server.wait_until(|| TcpStream::connect(&address).is_ok());
