@@ -26,8 +26,8 @@ pub(super) struct CacheHealth {
 pub(super) async fn list(State(api): Shared) -> Result<Json<Vec<CacheHealth>>, Problem> {
     let pending = api.state.pending().await?;
     let health = |name: String| {
-        let lacking = || pending.iter().filter(|(_, caches)| caches.contains(&name));
-        let refusal = || api.purger.proxy_error(&name).filter(|_| lacking().next().is_some());
+        let (pending_purges, oldest) = (pending.at(&name).count(), pending.at(&name).min());
+        let refusal = || api.purger.proxy_error(&name).filter(|_| pending_purges > 0);
         let (error, help) = api
             .engine
             .watched(&name)
@@ -35,15 +35,8 @@ pub(super) async fn list(State(api): Shared) -> Result<Json<Vec<CacheHealth>>, P
             .or_else(refusal)
             .map(|error| (error.message, error.help))
             .unzip();
-        let pending_since =
-            lacking().map(|(version, _)| *version).min().and_then(Time::from_timestamp_micros);
-        CacheHealth {
-            error,
-            help: help.flatten(),
-            pending_purges: lacking().count(),
-            pending_since,
-            name,
-        }
+        let pending_since = oldest.and_then(Time::from_timestamp_micros);
+        CacheHealth { error, help: help.flatten(), pending_purges, pending_since, name }
     };
     Ok(Json(api.engine.catalog().purged_at().map(health).collect()))
 }

@@ -179,11 +179,10 @@ pub(super) async fn scrape(State(api): Shared) -> Result<impl IntoResponse, Prob
                 succeeded(vec![label], time.timestamp() as f64);
             }
         }
-        for cache in &api.engine.catalog().purged_at().collect::<Vec<_>>() {
-            let lacking = || purges.iter().filter(|(_, caches)| caches.contains(cache));
+        for cache in api.engine.catalog().purged_at() {
             let waited =
-                lacking().map(|(version, _)| chrono::Utc::now().timestamp_micros() - version);
-            pending(vec![("cache", cache.clone())], lacking().count() as f64);
+                purges.at(&cache).map(|version| chrono::Utc::now().timestamp_micros() - version);
+            pending(vec![("cache", cache.clone())], purges.at(&cache).count() as f64);
             oldest(vec![("cache", cache.clone())], waited.fold(0, i64::max) as f64 / 1e6);
         }
     }

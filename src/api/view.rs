@@ -149,10 +149,10 @@ impl Api {
         }
         let (mut views, mut late) = (Vec::new(), HashMap::<String, usize>::new());
         let overdue = (Utc::now() - TimeDelta::seconds(5)).timestamp_micros();
-        for (_, caches) in
-            self.state.pending().await?.into_iter().filter(|(version, _)| *version < overdue)
-        {
-            caches.into_iter().for_each(|cache| *late.entry(cache).or_default() += 1);
+        let pending = self.state.pending().await?;
+        for cache in self.engine.catalog().purged_at() {
+            let count = pending.at(&cache).filter(|version| *version < overdue).count();
+            late.insert(cache, count);
         }
         for copies in jobs.chunk_by(|a, b| a.family == b.family) {
             // During a reload the scheduler may be a moment ahead.

@@ -87,7 +87,6 @@ impl<'a> Past<'a> {
 
 pub(super) struct Foreground<'a> {
     pub catalog: &'a Catalog,
-
     pub state: Option<&'a State>,
     pub output: Output,
     pub trigger: Trigger,

@@ -2,17 +2,17 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use url::Url;
 
+use super::copies::OtherCaches;
 use super::each::Variables;
 use super::kind::{Type, check_type, parse_type};
 use super::section::{Section, Value, flag, text, texts, whole};
 use super::{
-    CacheConfig, Endpoint, Level, Location, MemcachedPool, SourceConfig, duration, filter, input,
-    lookup, pages, schedule, tracking,
+    CacheConfig, Endpoint, Level, Location, MemcachedPool, SourceConfig, duration, expiry, filter,
+    input, lookup, pages, schedule, tracking,
 };
 use crate::model::{
     Dialect, Error, Expiry, HoldFor, HostLimits, Input, Job, KeyType, Renderer, Result, Template,
@@ -25,9 +25,6 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60 * 60);
 
 /// Sources or caches by name. One with a mistake of its own is `None`, and can still be named.
 type Named<T> = [(String, Option<T>)];
-
-/// For each job that has several caches, the name and the address of each but the first.
-type OtherCaches = HashMap<String, Vec<(String, String)>>;
 
 /// What the jobs' tables say beside the jobs.
 #[derive(Default)]
@@ -125,7 +122,7 @@ impl<'a> Reader<'a> {
         let omit = section.optional("omit", texts).unwrap_or_default();
         let tags =
             section.optional("tags", |value| texts(value)?.iter().map(|tag| tag.parse()).collect());
-        let expiry = expiry(section, filter.is_some() || !has_cache);
+        let expiry = expiry::read(section, filter.is_some() || !has_cache);
         let lookup = lookup::read(section, key.as_ref(), dialect, self.namespace, &variables);
         let backup = lookup::backup(section, key.as_ref(), expiry, |value| self.key(value));
         let method = tracking::read(section, dialect);
@@ -293,33 +290,6 @@ pub(super) fn copies_folder(own_folder: &Path, job: &str) -> PathBuf {
     own_folder.join("pages").join(format!("{job}.d"))
 }
 
-/// Each of `jobs`, followed by a copy for each of its `other_caches`. A copy goes by those that
-/// it comes `after` and is guarded by in its own cache, where they have one there.
-pub(super) fn with_copies(jobs: Vec<Job>, other_caches: &OtherCaches) -> Vec<Arc<Job>> {
-    let name_in = |job: &String, cache: &str| match other_caches.get(job) {
-        Some(others) if others.iter().any(|(other, _)| other == cache) => Job::name_in(job, cache),
-        _ => job.clone(),
-    };
-    let mut all = Vec::new();
-    for job in jobs {
-        let others = other_caches.get(&job.name).into_iter().flatten().cloned();
-        let others = Vec::from_iter(others.map(|(cache, cache_address)| Job {
-            cache,
-            cache_address,
-            ..job.clone()
-        }));
-        for mut copy in [job].into_iter().chain(others) {
-            let guard = copy.lookup.iter_mut().filter_map(|lookup| lookup.guard.as_mut());
-            guard
-                .chain(&mut copy.after)
-                .chain([&mut copy.name])
-                .for_each(|name| *name = name_in(name, &copy.cache));
-            all.push(Arc::new(copy));
-        }
-    }
-    all
-}
-
 /// The source or the caches that `key` names, or the only one there is.
 fn choose<'a, T>(
     section: &mut Section,
@@ -358,41 +328,6 @@ fn choose<'a, T>(
             Vec::new()
         }
     }
-}
-
-/// A job that `may_be_silent` need not say, and then its keys never expire.
-fn expiry(section: &mut Section, may_be_silent: bool) -> Option<Expiry> {
-    if !may_be_silent {
-        section.demand("ttl", "\"1h\", or \"never\"");
-    }
-    let ttl = section.optional("ttl", |value| {
-        if value.as_integer().is_some_and(|number| matches!(number.as_str(), "-1" | "0")) {
-            return Err(Error::permanent("is not a duration")
-                .help("for keys that do not expire, write \"never\""));
-        }
-        duration::or_word("never", duration::positive, value)
-    });
-    let ttl = ttl.or((may_be_silent && !section.has("ttl")).then_some(None));
-    let jitter = section.optional("jitter", |value| {
-        let percent = value.as_str().and_then(|text| text.trim().strip_suffix('%'));
-        match percent.and_then(|number| number.trim().parse::<f64>().ok()) {
-            Some(percent @ 0.0..=100.0) => {
-                Ok(ttl.flatten().unwrap_or_default().mul_f64(percent / 100.0))
-            }
-            _ => duration::any(value),
-        }
-    });
-    let idle = [
-        ("jitter", jitter.is_some_and(|jitter| !jitter.is_zero())),
-        ("stale_if_error", section.has("stale_if_error")),
-    ];
-    for (key, _) in idle.into_iter().filter(|(_, is_set)| *is_set && ttl == Some(None)) {
-        let error = Error::permanent(format!("`{key}` does nothing for keys that never expire"));
-        section.report(Level::Warning, key, error.help("remove it"));
-    }
-    Some(
-        ttl?.map_or(Expiry::Never, |ttl| Expiry::After { ttl, jitter: jitter.unwrap_or(ttl / 10) }),
-    )
 }
 
 /// Points out templates that are valid, and hardly what was meant.

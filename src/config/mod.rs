@@ -5,9 +5,11 @@
 
 mod admin;
 mod cache;
+mod copies;
 mod duration;
 mod each;
 mod endpoint;
+mod expiry;
 mod file;
 mod filter;
 mod input;
@@ -38,7 +40,7 @@ pub use problem::{Level, Location, Problem};
 pub use schedule::parse_time;
 pub use webhook::WebhookConfig;
 
-use crate::model::{Error, HostLimits, Job, Result, Time, Twin, host_of};
+use crate::model::{Error, HostLimits, Job, Proxy, Result, Time, Twin, host_of};
 use file::File;
 use problem::Problems;
 use section::{Section, count, text};
@@ -139,7 +141,7 @@ impl Catalog {
                 all
             }),
             caches: valid(caches).collect(),
-            jobs: job::with_copies(valid(jobs).map(|(_, job)| job).collect(), &other_caches),
+            jobs: copies::add(valid(jobs).map(|(_, job)| job).collect(), &other_caches),
             warnings,
             locations,
         })
@@ -182,16 +184,17 @@ impl Catalog {
         self.jobs.iter().filter(|job| job.is_first_copy())
     }
 
-    /// The names of the caches, and of the proxies that jobs purge.
+    pub fn proxies(&self) -> impl Iterator<Item = Proxy<'_>> {
+        self.first_copies().filter_map(|job| Proxy::of(job))
+    }
+
+    /// The names of the caches, and of the proxies.
     pub fn purged_at(&self) -> impl Iterator<Item = String> {
-        let with_proxy = self
-            .first_copies()
-            .filter(|job| job.pages.as_ref().is_some_and(|pages| pages.purge.is_some()));
-        self.caches.keys().cloned().chain(with_proxy.map(|job| Job::proxy_of(&job.family)))
+        self.caches.keys().cloned().chain(self.proxies().map(Proxy::name))
     }
 
     pub fn is_purged_at(&self, name: &str) -> bool {
-        self.purged_at().any(|known| known == name)
+        self.caches.contains_key(name) || self.proxies().any(|proxy| proxy.name() == name)
     }
 
     /// Where the job of this `name` keeps copies of its source's pages.

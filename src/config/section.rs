@@ -59,9 +59,8 @@ impl<'a> Section<'a> {
                     ),
                     None => super::check_name(name, "_-.").err(),
                 };
-                if let Some(mut error) = mistake {
-                    error.message = format!("{subject} {}", error.message);
-                    top.problems.error(error, Some(at));
+                if let Some(error) = mistake {
+                    top.problems.error(error.after(subject), Some(at));
                     continue;
                 }
                 let item = top.enter(table, &path, &subject, |section| read(name, section));
@@ -171,9 +170,8 @@ impl<'a> Section<'a> {
     }
 
     /// Reports `error`, whose message follows the name `key`.
-    pub fn error(&self, key: &str, mut error: Error) {
-        error.message = format!("`{key}` {}", error.message);
-        self.report(Level::Error, key, error);
+    pub fn error(&self, key: &str, error: Error) {
+        self.report(Level::Error, key, error.after(format_args!("`{key}`")));
     }
 
     /// Reports `error`, whose message stands by itself, at `key`.

@@ -67,7 +67,7 @@ impl Engine {
             Some(_) => Words::from_iter([job.key.prefix().as_bytes()]),
             None => state.sample(&job.name).await?,
         };
-        let there = self.caches[&job.cache].exist(&Vec::from_iter(sample.iter())).await?;
+        let there = self.cache(job).exist(&Vec::from_iter(sample.iter())).await?;
         let missing = there.iter().filter(|there| !**there).count();
         Ok((missing * TOLERATED > there.len()).then_some(record.epoch))
     }

@@ -25,7 +25,7 @@ impl Engine {
                 let ttl = (until - Utc::now()).to_std().unwrap_or_default();
                 let millis = |ordinal| Expiry::After { ttl, jitter }.ttl(ordinal, seed).millis();
                 let ttls: Vec<_> = ordinals.by_ref().take(keys.len()).map(millis).collect();
-                self.caches[&job.cache].only_redis()?.extend(keys, &ttls).await?;
+                self.cache(job).only_redis()?.extend(keys, &ttls).await?;
             }
         }
         Ok(())

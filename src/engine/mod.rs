@@ -31,7 +31,7 @@ mod writer;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 pub use changes::Track;
 pub use expiries::Expiries;
@@ -128,20 +128,19 @@ impl Engine {
 
     /// Whether one of the catalog's caches is known not to answer, or not in good time.
     fn is_slow(&self, cache: &str) -> bool {
-        self.watches
-            .get(cache)
-            .map(|watch| watch.lock())
-            .is_some_and(|watch| watch.standing.is_down() || watch.is_slow)
+        self.watch_on(cache).is_some_and(|watch| watch.standing.is_down() || watch.is_slow)
+    }
+
+    /// A proxy has none.
+    fn watch_on(&self, cache: &str) -> Option<MutexGuard<'_, Watch>> {
+        self.watches.get(cache).map(|watch| watch.lock())
     }
 
     /// Of the copies that `name` stands for, the first whose cache answers and is up to date, or
     /// else the nearest to that.
     pub fn readiest(&self, name: &str) -> Option<&Job> {
         let is_behind = |job: &Job| {
-            self.watches
-                .get(&job.cache)
-                .map(|watch| watch.lock())
-                .is_some_and(|watch| watch.lacks_purges || watch.lacks_writes)
+            self.watch_on(&job.cache).is_some_and(|watch| watch.lacks_purges || watch.lacks_writes)
         };
         let copies = self.catalog.jobs.iter().filter(|job| job.answers_to(name));
         copies.min_by_key(|job| (self.is_slow(&job.cache), is_behind(job))).map(|job| &**job)
@@ -179,11 +178,11 @@ impl Engine {
 
     /// What is known of one of the catalog's caches.
     pub fn watched(&self, cache: &str) -> Watch {
-        self.watches.get(cache).map(|watch| watch.lock().clone()).unwrap_or_default()
+        self.watch_on(cache).map(|watch| watch.clone()).unwrap_or_default()
     }
 
     pub fn standing(&self, cache: &str) -> Standing {
-        self.watches.get(cache).map_or(Standing::Unknown, |watch| watch.lock().standing)
+        self.watch_on(cache).map_or(Standing::Unknown, |watch| watch.standing)
     }
 
     /// Each source's and cache's pause and last recovery, for telling whether any has changed.
@@ -198,6 +197,6 @@ impl Engine {
         self.source(job)
             .breaker()
             .recovered
-            .max(self.watches.get(&job.cache).and_then(|watch| watch.lock().recovered))
+            .max(self.watch_on(&job.cache).and_then(|watch| watch.recovered))
     }
 }

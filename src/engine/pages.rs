@@ -69,11 +69,13 @@ impl Listing<'_> {
     }
 }
 
-/// The keys that got no body, by whether the ledger lacked them.
+/// The keys that got no body.
 #[derive(Default)]
 struct Unstored {
-    /// Those that are to be removed, and those whose old value stays.
-    dropped: [Words; 2],
+    /// Those that are to be removed, and those that were never in the ledger.
+    gone: Words,
+    never_there: Words,
+    /// Those whose old value stays.
     kept: Words,
     failure: Option<Error>,
 }
@@ -122,12 +124,12 @@ impl Refresh<'_> {
             .try_for_each_concurrent(LANES, &visit)
             .await?;
 
-        let Unstored { dropped: [old, new], kept, failure } = unstored.into_inner();
-        old.iter().for_each(|key| known.keys.unsee(key));
-        new.iter().for_each(|key| known.keys.forget_new(key));
+        let Unstored { gone, never_there, kept, failure } = unstored.into_inner();
+        gone.iter().for_each(|key| known.keys.unsee(key));
+        never_there.iter().for_each(|key| known.keys.forget_new(key));
         known.left_behind.insert_all(kept.iter());
         let mut absent = Index::new();
-        absent.insert_all([&old, &new, &kept].into_iter().flat_map(Words::iter));
+        absent.insert_all([&gone, &never_there, &kept].into_iter().flat_map(Words::iter));
         known.sample.retain(|key| !absent.contains(key));
         known.has_gap = listing.has_gap;
         match self.effect {
@@ -160,7 +162,10 @@ impl Refresh<'_> {
         survey: &Survey,
         unstored: &Mutex<Unstored>,
     ) -> Result<()> {
-        let is_early = |index: &usize| matches!(self.effect, Effect::Write(writer) if writer.guard.awaits_proxy(batch.entries.get(*index).key()));
+        let is_early = |index: &usize| match self.effect {
+            Effect::Write(writer) => writer.guard.awaits_proxy(batch.entries.get(*index).key()),
+            Effect::Preview(_) => false,
+        };
         let (early, asked): (Vec<_>, Vec<_>) = (0..batch.entries.len()).partition(is_early);
         early
             .into_iter()
@@ -202,7 +207,10 @@ impl Refresh<'_> {
         let is_purged = self.replaced.is_some_and(|replaced| replaced.covers(key))
             || self.only.is_some_and(|only| only.get(key) == Some(&Want::Replace));
         if is_purged || matches!(outcome, Outcome::Gone) {
-            unstored.dropped[usize::from(batch.new.binary_search(&index).is_ok())].push(key);
+            match batch.new.binary_search(&index) {
+                Ok(_) => unstored.never_there.push(key),
+                Err(_) => unstored.gone.push(key),
+            }
         } else {
             unstored.kept.push(key);
             if matches!(outcome, Outcome::Failed) {

@@ -139,6 +139,7 @@ impl Session<'_> {
             company.copies = 1;
         }
     }
+
     async fn run(
         &self,
         request: &Request,

@@ -82,7 +82,7 @@ impl Tail {
         if !self.waiting.is_empty() {
             let pending = state.pending().await?;
             let has_got_ready = |(logged, cache): &mut (Arc<Logged>, String)| {
-                is_ready(logged, pending.get(&logged.version).map_or(&[], Vec::as_slice), cache)
+                is_ready(logged, pending.of(logged.version), cache)
             };
             step.ready.extend(self.waiting.extract_if(.., has_got_ready));
         }

@@ -181,8 +181,7 @@ impl Engine {
             problems.extend(checking.await.err().map(|error| problem("cursor", error)));
         }
         if let Some(filter) = job.filter {
-            for redis in
-                self.catalog.copies(&job.name).filter_map(|copy| self.caches[&copy.cache].redis())
+            for redis in self.catalog.copies(&job.name).filter_map(|copy| self.cache(copy).redis())
             {
                 let outcome = redis.loading(job.key.prefix(), filter.format).await;
                 let mistake = outcome.err().filter(|error| error.retry == Retry::Permanent);

@@ -81,7 +81,11 @@ impl Job {
 
     /// Whether its ledger has tags. A page that is stored has its URL for one.
     pub fn is_tagged(&self) -> bool {
-        !self.tags.is_empty() || self.pages.is_some() && self.has_cache()
+        !self.tags.is_empty() || self.stores_pages()
+    }
+
+    pub fn stores_pages(&self) -> bool {
+        self.pages.as_ref().is_some_and(|pages| pages.is_stored)
     }
 
     pub fn could_make(&self, key: &str) -> bool {

@@ -48,7 +48,7 @@ pub use lineage::{Lineage, Rivalry};
 pub use lookup::{Backup, Lookup, Twin, body, same_columns};
 pub use pages::{PageReport, Pages, UrlTemplate, tagged_url, url_starts_with, url_tag};
 pub use peak::{Begins, Occasion, Peak};
-pub use proxy::ProxyPurge;
+pub use proxy::{Proxy, ProxyPurge};
 pub use purge::{Actor, Errand, Mode, Purge, Purged, Reach, Role, Selector, tagging};
 pub use query::{Dialect, Query, with_variables};
 pub use render::{Mismatch, Renderer, columns_named};

@@ -71,17 +71,15 @@ impl UrlTemplate {
         }
         let after_scheme = prefix.split_once("://").map(|(_, rest)| rest);
         let ends_its_host = after_scheme.is_some_and(|rest| rest.contains(['/', '?']));
-        match (first, web_url(prefix, None)) {
-            (Some(column), home) if !ends_its_host && (!is_raw || home.is_err()) && (prefix.is_empty() || after_scheme.is_some()) => {
-                Err(Error::permanent(format!("would let {{{column}}} choose the host")).help(
-                    "put the column after a `/`; one that holds a whole path or URL is written {+column}",
-                ))
-            }
-            (_, home) => {
-  let home = home?;
-  Ok((Self::spelled(&template).unwrap_or(Self(template, Form::Open)), Some(home)))
-}
-}
+        let home = web_url(prefix, None);
+        let is_in_host = !ends_its_host && (prefix.is_empty() || after_scheme.is_some());
+        if let Some(column) = first.filter(|_| is_in_host && (!is_raw || home.is_err())) {
+            return Err(Error::permanent(format!("would let {{{column}}} choose the host")).help(
+                "put the column after a `/`; one that holds a whole path or URL is written {+column}",
+            ));
+        }
+        let home = home?;
+        Ok((Self::spelled(&template).unwrap_or(Self(template, Form::Open)), Some(home)))
     }
 
     fn spelled(template: &Template) -> Option<Self> {
@@ -150,11 +148,10 @@ impl UrlTemplate {
     }
 }
 
-/// Whether `url` starts with `prefix`, however either is encoded. That has to name a scheme, or a
-/// purge of some keys could empty a CDN by chance.
+/// Whether `url` starts with `prefix`, however either is encoded.
 pub fn url_starts_with(url: &[u8], prefix: &str) -> bool {
     let mut url = percent_decode(url);
-    prefix.contains("://") && percent_decode(prefix.as_bytes()).all(|byte| url.next() == Some(byte))
+    percent_decode(prefix.as_bytes()).all(|byte| url.next() == Some(byte))
 }
 
 /// Under this tag, the ledger has the key that a URL's body is stored in. No row makes such a one.

@@ -9,7 +9,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use url::Url;
 
 use super::pages::RESERVED;
-use super::{Error, Result, Template, host_of, json, path_of, web_url};
+use super::{Error, Job, Pages, Result, Template, host_of, json, path_of, web_url};
 
 /// Its templates may hold secrets.
 #[derive(Clone)]
@@ -24,6 +24,25 @@ pub struct ProxyRequest {
     pub url: Url,
     pub headers: HeaderMap,
     pub body: Option<String>,
+}
+
+/// The proxy that a job purges.
+#[derive(Clone, Copy)]
+pub struct Proxy<'a> {
+    pub job: &'a Job,
+    pub pages: &'a Pages,
+    pub request: &'a ProxyPurge,
+}
+
+impl<'a> Proxy<'a> {
+    pub fn of(job: &'a Job) -> Option<Self> {
+        let pages = job.pages.as_deref()?;
+        Some(Self { job, pages, request: pages.purge.as_ref()? })
+    }
+
+    pub fn name(self) -> String {
+        Job::proxy_of(&self.job.family)
+    }
 }
 
 impl ProxyPurge {

@@ -61,6 +61,15 @@ impl Selector {
         }
     }
 
+    /// The prefix, if it is one of URLs. That has to name a scheme, or a purge of some keys could
+    /// empty a CDN by chance.
+    pub fn url_prefix(&self) -> Option<&str> {
+        match self {
+            Self::Prefix(prefix) if prefix.contains("://") => Some(prefix),
+            _ => None,
+        }
+    }
+
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Keys(_) => "keys",
@@ -198,6 +207,7 @@ impl Purged {
     pub fn everything() -> Self {
         Self { all: true, ..Self::default() }
     }
+
     pub fn add(&mut self, purge: &Purge, job: &Job) {
         let reach = purge.reach(job);
         match &purge.selector {
@@ -205,8 +215,9 @@ impl Purged {
             Selector::Prefix(prefix) => {
                 self.prefixes.insert(prefix.clone().into_bytes());
                 self.prefix_lengths.insert(prefix.len());
-                self.all |=
-                    job.pages.is_some() && prefix.contains("://") && reach == Some(Reach::Most);
+                self.all |= job.pages.is_some()
+                    && purge.selector.url_prefix().is_some()
+                    && reach == Some(Reach::Most);
             }
             Selector::Job(name) => {
                 self.all |= job.answers_to(name);

@@ -31,7 +31,7 @@ pub use daemons::Roster;
 pub use events::Stored;
 pub use lease::{Claim, Lease, Progress, Release, Renewal, Stamp};
 pub use ledger::{Book, Change, Chunk, ChunkId};
-pub use purges::{Applied, Control, Loads, Logged, Position, Target};
+pub use purges::{Applied, Control, Loads, Logged, Pending, Position, Target};
 pub use record::{JobRecord, Tenure};
 pub use write::Changes;
 use write::insert;

@@ -59,6 +59,27 @@ pub enum Target {
     Source(String),
 }
 
+/// For every purge that some cache or proxy still lacks, their names.
+pub struct Pending(HashMap<i64, Vec<String>>);
+
+impl Pending {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Who lacks the purge of this `version`.
+    pub fn of(&self, version: i64) -> &[String] {
+        self.0.get(&version).map_or(&[], Vec::as_slice)
+    }
+
+    /// The versions of the purges that the cache or proxy of this `name` lacks.
+    pub fn at(&self, name: &str) -> impl Iterator<Item = i64> {
+        let lacked =
+            self.0.iter().filter(move |(_, names)| names.iter().any(|other| other == name));
+        lacked.map(|(version, _)| *version)
+    }
+}
+
 impl State {
     /// Purges read at once.
     pub const PURGE_PAGE: usize = 1000;
@@ -184,13 +205,14 @@ impl State {
             .collect()
     }
 
-    /// For every purge that some cache still lacks, those caches.
-    pub async fn pending(&self) -> Result<HashMap<i64, Vec<String>>> {
+    pub async fn pending(&self) -> Result<Pending> {
         let rows: Vec<(i64, String)> =
             query_as("select version, pending from preheat_purges where pending <> ''")
                 .fetch_all(&self.pool)
                 .await?;
-        Ok(rows.into_iter().map(|(version, pending)| (version, caches(&pending))).collect())
+        Ok(Pending(
+            rows.into_iter().map(|(version, pending)| (version, caches(&pending))).collect(),
+        ))
     }
 
     /// The version of the last purge before the first that `cache` still lacks, or 0.

@@ -9,7 +9,6 @@ use super::fence::Growth;
 use super::node::{Node, command, command_over, push};
 use super::{BACKOFF, Redis, slot};
 use crate::cache::{Pass, Passage, Urgency, Write};
-
 use crate::model::{Entry, RedisType, Result, Ttl};
 
 const EXTEND: &str = include_str!("extend.lua");

@@ -116,8 +116,8 @@ impl Locator {
     }
 
     async fn discover(self: Arc<Self>) -> Result<Arc<Topology>, Fault> {
-        if self.sentinels.is_some() {
-            let address = self.sentinels_choice().await?;
+        if let Some(sentinels) = &self.sentinels {
+            let address = self.choice_of(sentinels).await?;
             let nodes = HashMap::from([(address.clone(), self.elected(&address).await?)]);
             return Ok(self.adopt(Layout::Elected(address), nodes));
         }
@@ -194,15 +194,14 @@ impl Locator {
 
     /// What the Sentinels or the Cluster say now.
     async fn layout(&self) -> Result<Layout, Fault> {
-        match self.sentinels {
-            Some(_) => self.sentinels_choice().await.map(Layout::Elected),
+        match &self.sentinels {
+            Some(sentinels) => self.choice_of(sentinels).await.map(Layout::Elected),
             None => self.members_slots().await.map(Layout::Cluster).ok_or_else(Fault::garbled),
         }
     }
 
-    async fn sentinels_choice(&self) -> Result<HostPort, Fault> {
-        let (Sentinels { server, addresses, .. }, electorate) =
-            self.sentinels.as_ref().ok_or_else(Fault::garbled)?;
+    async fn choice_of(&self, sentinels: &(Sentinels, Electorate)) -> Result<HostPort, Fault> {
+        let (Sentinels { server, addresses, .. }, electorate) = sentinels;
         let scouts: Vec<_> = addresses
             .iter()
             .map(|address| self.scout(server, address))

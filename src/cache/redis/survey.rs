@@ -95,7 +95,7 @@ impl Redis {
         Ok(policies.find(|policy| policy.starts_with("allkeys")))
     }
 
-    /// The TTL of `key`, or `None` if there is no such key.
+    /// The TTL of each of `keys`, or `None` if there is no such key.
     pub async fn ttls(&self, keys: &[&[u8]]) -> Result<Vec<Option<Ttl>>> {
         let ask = |node: Arc<Node>, share: Vec<usize>| async move {
             let mut questions = redis::pipe();

@@ -45,10 +45,10 @@ impl Refresh<'_> {
         reading: &mut Reading,
         mut known: Known,
     ) -> Result<Refreshed> {
-        let key = self.job.key.prefix();
+        let (key, redis) = (self.job.key.prefix(), self.cache.only_redis()?);
         let is_settled = self.history.is_settled(self.job);
-        let loading = self.cache.only_redis()?.loading(key, filter.format).await?;
-        let found = match self.cache.only_redis()?.occupant(key).await? {
+        let loading = redis.loading(key, filter.format).await?;
+        let found = match redis.occupant(key).await? {
             Occupant::Nothing => Found::Nothing,
             Occupant::Other if !is_settled && !self.force => {
                 return Err(self.foreign(key.as_bytes(), "something that is no filter"));
@@ -57,8 +57,8 @@ impl Refresh<'_> {
         };
         let anchored = match self.effect {
             Effect::Write(writer) => {
-                self.cache.only_redis()?.vet_filter(key, is_settled, false).await?;
-                Some((writer, self.cache.only_redis()?.anchor(key, filter.grace).await?))
+                redis.vet_filter(key, is_settled, false).await?;
+                Some((writer, redis.anchor(key, filter.grace).await?))
             }
             Effect::Preview(_) => None,
         };
@@ -166,8 +166,8 @@ impl Refresh<'_> {
 
     /// During a hold the old filter stays, and must not deny what this run has read.
     async fn add_to_old(&self, items: &Items) -> Result<()> {
-        let key = self.job.key.prefix();
-        let Occupant::Filter(format, header) = self.cache.only_redis()?.occupant(key).await? else {
+        let (key, redis) = (self.job.key.prefix(), self.cache.only_redis()?);
+        let Occupant::Filter(format, header) = redis.occupant(key).await? else {
             return Ok(());
         };
         let mut old = None;
@@ -185,7 +185,7 @@ impl Refresh<'_> {
             if let (Effect::Write(writer), false) = (self.effect, new.is_empty()) {
                 writer.unannounced.note([key.as_bytes()].into_iter());
             }
-            self.cache.only_redis()?.filter_add(key, &new).await?;
+            redis.filter_add(key, &new).await?;
             tokio::task::yield_now().await;
         }
         Ok(())

@@ -30,7 +30,7 @@ pub struct Download {
 impl Engine {
     /// `false` for each of `items` that is surely no member of the bloom job's filter.
     pub async fn filter_has(&self, job: &Job, items: &[&[u8]]) -> Result<Vec<bool>> {
-        self.caches[&job.cache].only_redis()?.filter_has(job.key.prefix(), items).await
+        self.cache(job).only_redis()?.filter_has(job.key.prefix(), items).await
     }
 
     /// Adds `items` in each of the job's caches. Returns those that do not answer while another

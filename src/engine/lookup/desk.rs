@@ -18,7 +18,6 @@ use tokio::sync::watch;
 use tokio::time::{Instant, timeout};
 
 use super::Answer;
-
 use crate::cache::Pace;
 use crate::engine::Engine;
 use crate::engine::batches::Batches;
@@ -310,7 +309,7 @@ impl Desk {
         if self.engine.standing(&self.job.cache).is_down() {
             return Err(Error::passing(format!("cache `{}` does not answer", self.job.cache)));
         }
-        self.engine.caches[&self.job.cache].read(kind, keys).await
+        self.engine.cache(&self.job).read(kind, keys).await
     }
 
     fn kind(&self) -> RedisType {

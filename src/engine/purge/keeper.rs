@@ -33,9 +33,8 @@ impl Purger {
                     self.apply_pending(cache, last_look.replace(latest).unwrap_or(latest)).await?;
                     let pending = self.state.pending().await?;
                     let mut watch = self.engine.watches[cache].lock();
-                    watch.lacks_purges &= is_slow
-                        || watch.is_slow
-                        || pending.values().flatten().any(|name| name == cache);
+                    watch.lacks_purges &=
+                        is_slow || watch.is_slow || pending.at(cache).next().is_some();
                     Ok::<_, Error>(pending.is_empty())
                 };
                 let outcome = looking.await;

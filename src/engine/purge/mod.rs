@@ -21,9 +21,8 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use utoipa::ToSchema;
 
 use super::Engine;
-use crate::model::{Actor, Error, Mode, Purge, Result, Selector};
+use crate::model::{Actor, Error, Mode, Proxy, Purge, Result, Selector};
 use crate::state::{Logged, State};
-use proxy::Proxy;
 use replace::Patience;
 
 /// Purges by key that share one write to the log and one round trip to each primary.
@@ -199,9 +198,7 @@ impl Purger {
         let catalog = &self.engine.catalog;
         let has_keys = match &purge.selector {
             Selector::Job(name) => catalog.job(name).is_none_or(|job| job.has_cache()),
-            Selector::Urls(_) => {
-                catalog.jobs.iter().any(|job| job.pages.is_some() && job.has_cache())
-            }
+            Selector::Urls(_) => catalog.jobs.iter().any(|job| job.stores_pages()),
             Selector::Keys(_) | Selector::Prefix(_) | Selector::Tags(_) => true,
         };
         if has_keys { self.all_caches() } else { Vec::new() }

@@ -21,8 +21,8 @@ use crate::engine::index::Index;
 use crate::engine::watch::PERIOD;
 use crate::http::Web;
 use crate::model::{
-    Changed, Error, Job, Notice, Pages, ProxyPurge, Purge, Purged, Reason, Result, Selector, Words,
-    tagged_url, tagging, url_starts_with, web_url,
+    Changed, Error, Notice, Proxy, Purge, Purged, Reason, Result, Selector, Words, tagged_url,
+    tagging, url_starts_with, web_url,
 };
 use crate::state::{Applied, Book, Chunk, Logged};
 
@@ -35,51 +35,31 @@ const MOST_FAILURES: usize = 20;
 /// For each pending purge and proxy, the URLs that are done. A further attempt leaves those out.
 pub(super) type Done = Mutex<HashMap<(i64, String), Arc<Mutex<Index>>>>;
 
-/// A job's proxy.
-#[derive(Clone, Copy)]
-pub(super) struct Proxy<'a> {
-    pub job: &'a Job,
-    pages: &'a Pages,
-    request: &'a ProxyPurge,
-}
-
-impl Proxy<'_> {
-    pub fn name(self) -> String {
-        Job::proxy_of(&self.job.family)
+async fn purge_url(proxy: Proxy<'_>, web: &Web, url: String, done: &Mutex<Index>) -> Result<()> {
+    if !proxy.request.is_for_all() || done.lock().len() == 0 {
+        let place = || format!("{}: {} for {url:.200}", proxy.name(), proxy.request.method);
+        let outcome = web.purge(proxy.pages, proxy.request, &web_url(&url, None)?).await;
+        outcome.map_err(|error| error.within(place()))?;
     }
-
-    async fn purge(self, web: &Web, url: String, done: &Mutex<Index>) -> Result<()> {
-        if !self.request.is_for_all() || done.lock().len() == 0 {
-            let place = || format!("{}: {} for {url:.200}", self.name(), self.request.method);
-            let outcome = web.purge(self.pages, self.request, &web_url(&url, None)?).await;
-            outcome.map_err(|error| error.within(place()))?;
-        }
-        done.lock().insert(url.as_bytes());
-        Ok(())
-    }
+    done.lock().insert(url.as_bytes());
+    Ok(())
 }
 
 impl Purger {
-    pub(super) fn proxies(&self) -> impl Iterator<Item = Proxy<'_>> {
-        self.engine.catalog.first_copies().filter_map(|job| {
-            let pages = job.pages.as_deref()?;
-            Some(Proxy { job, pages, request: pages.purge.as_ref()? })
-        })
-    }
-
     /// Those that may have pages which `purge` covers.
     pub(super) fn proxies_for(&self, purge: &Purge) -> Vec<Proxy<'_>> {
         let is_reached = |proxy: &Proxy| match &purge.selector {
             Selector::Urls(urls) => urls.iter().any(|url| proxy.pages.could_make(url)),
             _ => purge.reach(proxy.job).is_some(),
         };
-        self.proxies().filter(is_reached).collect()
+        self.engine.catalog.proxies().filter(is_reached).collect()
     }
 
     /// Applies the purge to the proxies that it is pending for, and takes them off that list.
     pub(super) async fn apply_to_proxies(&self, logged: &mut Logged) -> Result<Receipt> {
-        let proxies =
-            Vec::from_iter(self.proxies().filter(|proxy| logged.pending.contains(&proxy.name())));
+        let proxies = Vec::from_iter(
+            self.engine.catalog.proxies().filter(|proxy| logged.pending.contains(&proxy.name())),
+        );
         let attempts =
             proxies.iter().map(|proxy| timeout(ANSWER_WITHIN, self.apply_to_proxy(*proxy, logged)));
         let outcomes = join_all(Vec::from_iter(attempts)).await;
@@ -116,7 +96,8 @@ impl Purger {
 
     /// Goes on with the purges that are pending for each proxy, ever more rarely while they fail.
     pub(in crate::engine) async fn keep_proxies(&self) {
-        join_all(Vec::from_iter(self.proxies().map(|proxy| self.keep_proxy(proxy)))).await;
+        join_all(Vec::from_iter(self.engine.catalog.proxies().map(|proxy| self.keep_proxy(proxy))))
+            .await;
     }
 
     async fn keep_proxy(&self, proxy: Proxy<'_>) {
@@ -165,8 +146,12 @@ impl Purger {
                 }
             }
         }
-        let is_clear =
-            !self.state.pending().await?.values().flatten().any(|pending| *pending == name);
+        let pending = self.state.pending().await?;
+        // Another daemon may have finished one.
+        self.done.lock().retain(|(version, proxy), _| {
+            *version > latest || pending.of(*version).contains(proxy)
+        });
+        let is_clear = pending.at(&name).next().is_none();
         failures.pop().map_or(Ok(is_clear), Err)
     }
 
@@ -182,7 +167,7 @@ impl Purger {
             let left = urls.iter().filter(|url| met.insert(url) && !done.lock().contains(url));
             let left = Vec::from_iter(left.map(|url| String::from_utf8_lossy(url).into_owned()));
             let mut purges = stream::iter(left)
-                .map(|url| proxy.purge(web, url, &done))
+                .map(|url| purge_url(proxy, web, url, &done))
                 .buffer_unordered(at_once);
             while let Some(outcome) = purges.next().await {
                 failures.extend(outcome.err());
@@ -213,7 +198,7 @@ impl Purger {
         notice: Notice,
     ) -> Result<Option<i64>> {
         // The caches may have had it meanwhile.
-        logged.pending = self.state.pending().await?.remove(&logged.version).unwrap_or_default();
+        logged.pending = self.state.pending().await?.of(logged.version).to_vec();
         logged
             .pending
             .retain(|name| *name != proxy.name() && self.engine.catalog.is_purged_at(name));
@@ -245,10 +230,7 @@ impl Purger {
             let named = purge.selector.words().iter().filter(|url| pages.could_make(url));
             return Ok(stream::iter([Ok(named.map(String::as_bytes).collect())]).boxed());
         }
-        let prefix = match &purge.selector {
-            Selector::Prefix(prefix) if prefix.contains("://") => Some(prefix.clone()),
-            _ => None,
-        };
+        let prefix = purge.selector.url_prefix().map(str::to_owned);
         let (mut purged, mut tagged) = (Purged::default(), Index::new());
         if let Selector::Tags(_) = &purge.selector {
             let has_tag = has_any_of(&purge.selector);

@@ -83,7 +83,9 @@ impl Purger {
             let reach = match (&purge.selector, &purge.template) {
                 (Selector::Job(name), _) if job.answers_to(name) => Some(Reach::Most),
                 (Selector::Job(_), _) if !job.has_cache() => None,
-                (Selector::Prefix(prefix), _) if job.pages.is_some() && prefix.contains("://") => {
+                (Selector::Prefix(prefix), _)
+                    if job.pages.is_some() && purge.selector.url_prefix().is_some() =>
+                {
                     match job.has_cache() {
                         true => {
                             self.reach(&job.name, Book::Tags, &has_any_of(&purge.selector)).await?
@@ -103,7 +105,7 @@ impl Purger {
                         .await?
                 }
                 (Selector::Tags(_), _) if job.tags.is_empty() => None,
-                (Selector::Urls(_), _) if job.pages.is_none() || !job.has_cache() => None,
+                (Selector::Urls(_), _) if !job.stores_pages() => None,
                 (Selector::Tags(_) | Selector::Urls(_), _) => {
                     self.reach(&job.name, Book::Tags, &has_any_of(&purge.selector)).await?
                 }
@@ -152,11 +154,11 @@ impl Purger {
 /// Tells the records of a ledger's tags that `selector` names.
 pub(super) fn has_any_of(selector: &Selector) -> impl Fn(&[u8]) -> bool + Sync + use<> {
     let tags = hashbrown::HashSet::<_>::from_iter(selector.tags());
-    let prefix =
-        if let Selector::Prefix(prefix) = selector { prefix.clone() } else { String::new() };
+    let prefix = selector.url_prefix().map(str::to_owned);
     move |pair| {
         let tag = tagging::split(pair).0;
-        tags.contains(tag) || tagged_url(tag).is_some_and(|url| url_starts_with(url, &prefix))
+        let url = tagged_url(tag).zip(prefix.as_ref());
+        tags.contains(tag) || url.is_some_and(|(url, prefix)| url_starts_with(url, prefix))
     }
 }
 

@@ -136,11 +136,9 @@ impl Purger {
 
     /// Whether it is by a prefix of URLs, whose bodies some job has in keys with other names.
     pub(super) fn takes_stored_pages(&self, purge: &Purge) -> bool {
-        let stores = |name: &String| {
-            self.engine.catalog.job(name).is_some_and(|job| job.pages.is_some() && job.has_cache())
-        };
-        matches!(&purge.selector, Selector::Prefix(prefix) if prefix.contains("://"))
-            && purge.taken.keys().any(stores)
+        let stores =
+            |name: &String| self.engine.catalog.job(name).is_some_and(|job| job.stores_pages());
+        purge.selector.url_prefix().is_some() && purge.taken.keys().any(stores)
     }
 
     /// Deletes or counts the keys of `purge` in the cache of that `name`, but for the `replaced` ones.
