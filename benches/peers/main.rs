@@ -4,6 +4,8 @@ mod bloom;
 mod changes;
 mod daemon;
 mod days;
+mod features;
+mod limits;
 mod load;
 mod purge;
 mod readers;
@@ -40,6 +42,8 @@ fn main() {
     let parts = [
         "load",
         "shapes",
+        "features",
+        "limits",
         "readers",
         "purge",
         "daemon",
@@ -69,6 +73,12 @@ fn main() {
     if wants("shapes") {
         let only = words.iter().filter_map(|word| Some(word.strip_prefix("--only=")?.to_owned()));
         shapes::run(&database, rows, &Vec::from_iter(only));
+    }
+    if wants("features") {
+        features::run(&database, rows);
+    }
+    if wants("limits") {
+        limits::run();
     }
     if wants("readers") {
         readers::run(&database);

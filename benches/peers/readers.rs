@@ -15,7 +15,9 @@ const PAUSE: Duration = Duration::from_micros(500);
 pub fn run(database: &Database) {
     let redis = Setup { program: programs().pop().unwrap(), ..Setup::node() }.start();
     println!("\n{}: a reader's p99 in milliseconds\n", version(&redis.setup.program));
-    println!("| TTL | Idle | The pipe | A cold load | A refresh |\n|---|---|---|---|---|");
+    println!(
+        "| TTL | Idle | The pipe | A cold load | A refresh | A cold load at 100,000 rows a second |\n|---|---|---|---|---|---|"
+    );
     for ttl in ["never", "1h"] {
         let figures = medians(|| {
             redis.run(&["FLUSHALL"]);
@@ -27,7 +29,11 @@ pub fn run(database: &Database) {
             let project = crate::project(database, &redis, ttl);
             let cold = p99_during(&redis, || project.warm());
             database.sql(crate::CHANGE_ONE_PER_CENT);
-            [idle, pipe, cold, p99_during(&redis, || project.warm())]
+            let refresh = p99_during(&redis, || project.warm());
+            redis.run(&["FLUSHALL"]);
+            let source = format!("url = '{}'\nmax_rows_per_second = 100_000", crate::url(database));
+            project.connect(&source, &format!("url = '{}'", redis.url()));
+            [idle, pipe, cold, refresh, p99_during(&redis, || project.warm())]
         });
         println!("| {ttl} | {} |", figures.map(|millis| format!("{millis:.2}")).join(" | "));
     }

@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::panic::resume_unwind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -96,10 +97,10 @@ pub(super) struct Foreground<'a> {
 impl Foreground<'_> {
     /// Does `work` for each job, by `priority` and `after`, and has `show` print the outcomes in the
     /// order of `jobs`. The exit status is `Done` if `show` returns `true` for all.
-    pub async fn each<T>(
+    pub async fn each<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
         &self,
         jobs: &[Arc<Job>],
-        work: impl AsyncFn(&Job, &Request) -> T,
+        work: impl Fn(Arc<Job>, Request) -> F,
         mut show: impl FnMut(T) -> bool,
     ) -> Result<Exit, Stop> {
         let (mut signals, cancel) = (Signals::catch()?, CancellationToken::new());
@@ -124,10 +125,13 @@ impl Foreground<'_> {
                 cancel: cancel.clone(),
                 counts: watch::Sender::default(),
             };
-            let job = &jobs[index];
+            let (job, counts) = (&jobs[index], request.counts.clone());
+            // As tasks, jobs use all cores, and each wakes on the thread that sees its sockets.
             tokio::select! {
-                outcome = work(job, &request) => (index, outcome),
-                never = draw(&bars, job, past.keys(job), &request.counts) => match never {},
+                outcome = tokio::spawn(work(job.clone(), request)) => {
+                    (index, outcome.unwrap_or_else(|error| resume_unwind(error.into_panic())))
+                }
+                never = draw(&bars, job, past.keys(job), &counts) => match never {},
             }
         };
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
+use std::sync::Arc;
 
 use indicatif::HumanBytes;
 
@@ -9,7 +10,7 @@ use super::jobs::{Foreground, choose};
 use super::output::{GREEN, RED, YELLOW, printable, summary};
 use super::{Context, Exit, Stop};
 use crate::config::{Level, Problem};
-use crate::engine::{Action, Need, Plan, Request};
+use crate::engine::{Action, Need, Plan};
 use crate::model::{Error, Job, Status, Trigger};
 use crate::state::State;
 
@@ -35,8 +36,9 @@ pub(super) async fn run(
     let jobs = choose(catalog, &jobs)?;
     let state = State::open_if_used(&catalog.state).await?;
 
-    let plan = async |job: &Job, request: &Request| {
-        (job.cache.clone(), engine.plan(state.as_ref(), job, request, diff).await)
+    let plan = |job: Arc<Job>, request| {
+        let (engine, state) = (engine.clone(), state.clone());
+        async move { (job.cache.clone(), engine.plan(state.as_ref(), &job, &request, diff).await) }
     };
     let mut needs: HashMap<String, Need> = HashMap::new();
     let foreground =

@@ -7,6 +7,7 @@ use std::time::Duration;
 use chrono::Utc;
 
 use super::jobs::{Foreground, choose};
+use super::output::Output;
 use super::{Context, Exit, Stop};
 use crate::engine::{Engine, Relay, Request};
 use crate::model::{Error, Job, Report, Status, Trigger};
@@ -34,25 +35,7 @@ pub(super) async fn run(
     let jobs = choose(catalog, &jobs)?;
     let state = State::open(&catalog.state).await?;
 
-    let warm = async |job: &Job, request: &Request| {
-        let mut said_so = false;
-        let (status, error) = loop {
-            match engine.run(&state, job, request).await {
-                Ok(Some(report)) => return report,
-                Err(error) => break (Status::Failed, error),
-                Ok(None) if std::mem::replace(&mut said_so, true) => {}
-                Ok(None) => {
-                    output.note(format_args!("{}: waiting for another run to end", job.name))
-                }
-            }
-            if request.cancel.run_until_cancelled(tokio::time::sleep(POLL)).await.is_none() {
-                break (Status::Cancelled, Error::passing("cancelled before it began"));
-            }
-        };
-        let mut report = Report::running(job, request.trigger, Utc::now());
-        report.end_with(status, error);
-        report
-    };
+    let warm = |job, request| warm(engine.clone(), state.clone(), output, job, request);
     let foreground =
         Foreground { catalog, state: Some(&state), output, trigger: Trigger::Manual, force };
     let exit = foreground.each(&jobs, warm, |report| {
@@ -68,6 +51,31 @@ pub(super) async fn run(
     announce(&engine, &state, caches.into_iter().collect()).await;
     tokio::join!(engine.close(), state.close());
     exit
+}
+
+/// Runs `job`, once its lease is to be had.
+async fn warm(
+    engine: Arc<Engine>,
+    state: State,
+    output: Output,
+    job: Arc<Job>,
+    request: Request,
+) -> Report {
+    let mut said_so = false;
+    let (status, error) = loop {
+        match engine.run(&state, &job, &request).await {
+            Ok(Some(report)) => return report,
+            Err(error) => break (Status::Failed, error),
+            Ok(None) if std::mem::replace(&mut said_so, true) => {}
+            Ok(None) => output.note(format_args!("{}: waiting for another run to end", job.name)),
+        }
+        if request.cancel.run_until_cancelled(tokio::time::sleep(POLL)).await.is_none() {
+            break (Status::Cancelled, Error::passing("cancelled before it began"));
+        }
+    };
+    let mut report = Report::running(&job, request.trigger, Utc::now());
+    report.end_with(status, error);
+    report
 }
 
 /// Delivers the events that `caches` lack, so that applications hear of them without a daemon.

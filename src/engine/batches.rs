@@ -156,7 +156,7 @@ impl<'a, 'l> Batches<'a, 'l> {
             } else if let Some(groups) = &mut self.groups {
                 groups.add(self.filling.get(0), &self.filling.tags)?;
                 self.filling.clear();
-            } else if self.filling.is_full() {
+            } else if self.filling.is_full(self.refresh.job.key_type.stored_as()) {
                 self.full.push_back(self.filling.take());
             }
         }

@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::scratch::{Scratch, Stretch};
 use crate::model::words::{frame, unframe};
-use crate::model::{Entries, Entry, Error, KeyType, Renderer, Result, Words};
+use crate::model::{Entries, Entry, Error, KeyType, Renderer, Result, Words, json};
 
 const PARTITIONS: usize = 256;
 /// Bytes held in memory before all go to the file.
@@ -106,27 +106,45 @@ impl Groups {
     }
 }
 
+/// One row of a collection.
+#[derive(Clone, Copy)]
+struct Member<'a> {
+    /// The number of its key.
+    owner: usize,
+    score: f64,
+    text: &'a [u8],
+}
+
 fn assemble(key_type: KeyType, tagged: bool, rows: &[u8]) -> Result<VecDeque<Entries>> {
-    let mut by_key: HashMap<&[u8], Vec<&[u8]>> = HashMap::new();
-    let mut tags_by_key: HashMap<&[u8], HashSet<&[u8]>> = HashMap::new();
+    let (mut owners, mut keys, mut members) = (HashMap::new(), Vec::new(), Vec::new());
+    let mut tags: HashMap<usize, HashSet<&[u8]>> = HashMap::new();
     let mut words = unframe(rows);
     while let Some(key) = words.next() {
-        by_key.entry(key).or_default().extend(words.by_ref().take(key_type.stored_as().stride()));
+        let owner = *owners.entry(key).or_insert_with(|| {
+            keys.push(key);
+            keys.len() - 1
+        });
+        let mut next = || words.next().unwrap_or_default();
+        let score = if key_type == KeyType::Zset { Entry::score(next()) } else { 0.0 };
+        members.push(Member { owner, score, text: next() });
         if tagged {
-            tags_by_key.entry(key).or_default().extend(words.next().into_iter().flat_map(unframe));
+            tags.entry(owner).or_default().extend(unframe(next()));
         }
     }
+    // It keeps the query's order within each key.
+    members.sort_by_key(|member| member.owner);
     let (mut batches, mut filling) = (VecDeque::new(), Entries::default());
-    for (key, parts) in by_key {
-        tags_by_key.get(key).into_iter().flatten().for_each(|pair| filling.tags.push(pair));
+    for members in members.chunk_by_mut(|a, b| a.owner == b.owner) {
+        let key = keys[members[0].owner];
+        tags.get(&members[0].owner).into_iter().flatten().for_each(|pair| filling.tags.push(pair));
         filling.push(|words| {
             words.push(key);
-            write_value(key_type, parts, words);
+            write_value(key_type, members, words);
         });
         Renderer::check_size(filling.get(filling.len() - 1).size()).map_err(|error| {
             error.within(format_args!("key `{}`", String::from_utf8_lossy(key)))
         })?;
-        if filling.is_full() {
+        if filling.is_full(key_type.stored_as()) {
             batches.push_back(std::mem::take(&mut filling));
         }
     }
@@ -134,35 +152,80 @@ fn assemble(key_type: KeyType, tagged: bool, rows: &[u8]) -> Result<VecDeque<Ent
     Ok(batches)
 }
 
-/// Writes the parts of all of a key's rows, given in the query's order, as one value.
-fn write_value(key_type: KeyType, mut parts: Vec<&[u8]>, words: &mut Words) {
+/// Writes all of a key's `members`, given in the query's order, as one value.
+fn write_value(key_type: KeyType, members: &mut [Member], words: &mut Words) {
     match key_type {
-        KeyType::Array => {
-            return words.write(|out| {
-                for (index, element) in parts.iter().enumerate() {
-                    out.push(if index == 0 { b'[' } else { b',' });
-                    out.extend_from_slice(element);
-                }
-                out.push(b']');
-            });
-        }
+        KeyType::Array => words.write(|out| {
+            for (index, element) in members.iter().enumerate() {
+                out.push(if index == 0 { b'[' } else { b',' });
+                out.extend_from_slice(element.text);
+            }
+            out.push(b']');
+        }),
         KeyType::Set => {
-            parts.sort_unstable();
-            parts.dedup();
+            members.sort_unstable_by_key(|member| member.text);
+            members.chunk_by(|a, b| a.text == b.text).for_each(|same| words.push(same[0].text));
         }
         KeyType::Zset => {
             // A member that comes twice keeps its last score, as with ZADD.
-            let scores: HashMap<&[u8], &[u8]> =
-                parts.chunks_exact(2).map(|pair| (pair[1], pair[0])).collect();
-            let mut ranked: Vec<_> = scores
-                .into_iter()
-                .map(|(member, text)| (Entry::score(text), member, text))
-                .collect();
-            ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then_with(|| a.1.cmp(b.1)));
-            parts.clear();
-            parts.extend(ranked.into_iter().flat_map(|(_, member, score)| [score, member]));
+            members.sort_by_key(|member| member.text);
+            for same in members.chunk_by_mut(|a, b| a.text == b.text) {
+                same.fill(same[same.len() - 1]);
+            }
+            members.sort_by(|a, b| a.score.total_cmp(&b.score));
+            for same in members.chunk_by(|a, b| a.text == b.text) {
+                words.write(|out| json::write_float(same[0].score, out));
+                words.push(same[0].text);
+            }
         }
-        KeyType::List | KeyType::String | KeyType::Hash => {}
+        KeyType::List | KeyType::String | KeyType::Hash => {
+            members.iter().for_each(|member| words.push(member.text));
+        }
     }
-    parts.into_iter().for_each(|part| words.push(part));
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn rows_in_any_order_make_what_redis_would(
+            key_type in select(&[KeyType::Array, KeyType::Set, KeyType::Zset, KeyType::List]),
+            rows in vec(("[ab]{0,2}", select(&["-Infinity", "-1.5", "0.0", "2.0", "10.0"]), "[12]{1,2}"), 0..40),
+        ) {
+            let (mut framed, mut by_key) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+            for (key, score, member) in &rows {
+                let score_word = Some(*score).filter(|_| key_type == KeyType::Zset);
+                [Some(&**key), score_word, Some(member)].into_iter().flatten().for_each(|word| frame(word.as_bytes(), &mut framed));
+                by_key.entry(key.as_bytes()).or_default().push((&**member, *score));
+            }
+            let batches = assemble(key_type, false, &framed).unwrap();
+            let entries = Vec::from_iter(batches.iter().flat_map(Entries::iter));
+            prop_assert_eq!(entries.len(), by_key.len());
+            for entry in entries {
+                let rows = &by_key[entry.key()];
+                let in_order = Vec::from_iter(rows.iter().map(|row| row.0));
+                let mut distinct = Vec::from_iter(BTreeMap::from_iter(rows.iter().copied()));
+                let expected = match key_type {
+                    KeyType::Array => format!("[{}]", in_order.join(",")),
+                    KeyType::Set => Vec::from_iter(distinct.iter().map(|row| row.0)).join(" "),
+                    KeyType::Zset => {
+                        distinct.sort_by(|a, b| a.1.parse::<f64>().unwrap().total_cmp(&b.1.parse().unwrap()));
+                        Vec::from_iter(distinct.iter().flat_map(|row| [row.1, row.0])).join(" ")
+                    }
+                    _ => in_order.join(" "),
+                };
+                prop_assert_eq!(Vec::from_iter(entry.parts()).join(&b' '), expected.into_bytes());
+            }
+        }
+    }
 }

@@ -15,6 +15,8 @@ use crate::state::{Book, Change, Chunk, ChunkId, Lease, State};
 
 /// How many records a listing yields at once.
 const PAGE: usize = 12_800;
+/// A selection of up to so many bytes is listed from memory, and not by a second read of the log.
+const MOST_KEPT: usize = 4 * 1024 * 1024;
 
 /// One of a job's logs, to read. Only a plan can be without a state database.
 #[derive(Clone, Copy)]
@@ -26,22 +28,34 @@ pub(super) struct Log<'a> {
 
 impl<'a> Log<'a> {
     pub async fn load(self) -> Result<Index> {
-        self.load_some(|_| true, u64::MAX).await
+        let (mut index, mut replay) = (Index::new(), self.replay());
+        while let Some(chunk) = replay.next().await? {
+            apply(&mut index, &chunk);
+        }
+        Ok(index)
     }
 
-    /// The records that are `wanted`. It stops early once there are more than `limit`.
-    pub async fn load_some(self, wanted: impl Fn(&[u8]) -> bool, limit: u64) -> Result<Index> {
-        let (mut index, mut replay) = (Index::new(), self.replay());
+    /// The records that are `wanted`, and their listing. It stops early once there are more than `limit`.
+    pub async fn select(
+        self,
+        wanted: impl Fn(&[u8]) -> bool,
+        limit: u64,
+    ) -> Result<(Index, Unseen<'a>)> {
+        let (mut index, mut replay, mut kept, mut size) =
+            (Index::new(), self.replay(), VecDeque::new(), 0);
         while index.len() <= limit
             && let Some(chunk) = replay.next().await?
         {
-            index.logged.chunks += 1;
-            let mut count = 0;
-            let records = chunk.records().filter(|record| wanted(record)).inspect(|_| count += 1);
-            apply(&mut index, chunk.change, records);
-            index.logged.records += count;
+            let chunk = chunk.only(&wanted);
+            apply(&mut index, &chunk);
+            size += chunk.size();
+            kept.extend(Some(chunk).filter(|chunk| chunk.size() > 0 && size <= MOST_KEPT));
         }
-        Ok(index)
+        let mut listing = self.unseen(&index);
+        if size <= MOST_KEPT {
+            listing.replay = Replay { page: kept, ..Self { state: None, ..self }.replay() };
+        }
+        Ok((index, listing))
     }
 
     /// Lists the records of `index` that have not been sighted: it holds only their hashes.
@@ -62,11 +76,15 @@ impl<'a> Log<'a> {
     }
 }
 
-fn apply<'r>(index: &mut Index, change: Change, records: impl Iterator<Item = &'r [u8]>) {
-    match change {
+fn apply(index: &mut Index, chunk: &Chunk) {
+    let mut count = 0;
+    let records = chunk.records().inspect(|_| count += 1);
+    match chunk.change {
         Change::Added => index.insert_all(records),
         Change::Dropped => records.for_each(|record| _ = index.remove(record)),
     }
+    index.logged.chunks += 1;
+    index.logged.records += count;
 }
 
 struct Replay<'a> {
@@ -181,7 +199,7 @@ impl<'a> Ledger<'a> {
                 continue;
             }
             while let Some(chunk) = replay.next().await? {
-                apply(&mut mirror.index, chunk.change, chunk.records());
+                apply(&mut mirror.index, &chunk);
                 mirror.last = chunk.id;
             }
             mirror.as_of = (self.lease.epoch, *chunks);

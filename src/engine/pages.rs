@@ -14,7 +14,7 @@ use super::visit::{Outcome, Visitor, texts};
 use super::writer::Writer;
 use crate::cache::Survey;
 use crate::model::{
-    Entries, Error, Input, Job, Kind, Pages, Renderer, Result, Row, Sitemap, Words,
+    Entries, Error, Input, Job, Kind, Pages, RedisType, Renderer, Result, Row, Sitemap, Words,
 };
 use crate::source::Reading;
 
@@ -189,7 +189,7 @@ impl Refresh<'_> {
                 Some((index, outcome)) => self.leave(batch, index, &outcome, &mut unstored.lock()),
                 None => {}
             }
-            if bodies.is_full() || has_ended && !bodies.is_empty() {
+            if bodies.is_full(RedisType::String) || has_ended && !bodies.is_empty() {
                 let some =
                     batch.with_values(std::mem::take(&mut bodies), &std::mem::take(&mut indices));
                 self.reconcile(some, renderer, survey).await?;

@@ -231,25 +231,13 @@ impl<'a> Refresh<'a> {
         found: &mut [Found],
         survey: &Survey,
     ) -> Result<HashSet<&'b [u8]>> {
-        // Memcached's client has no way to renew many keys at once, but to write them.
-        let rewrites = self.cache.redis().is_none();
-        if !rewrites {
-            self.renew(batch, found, survey).await?;
+        self.renew(batch, found, survey).await?;
+        let (kind, mut writes) = (self.job.key_type.stored_as(), Vec::new());
+        for index in (0..found.len()).filter(|&index| found[index] != Found::Same) {
+            writes
+                .push(self.cache.prepare(kind, batch.entries.get(index), batch.ttl(index)).await?);
         }
-        let (kind, mut writes, mut renewals) =
-            (self.job.key_type.stored_as(), Vec::new(), Vec::new());
-        for (index, found) in found.iter().enumerate() {
-            let list = match found {
-                Found::Same if rewrites && self.renews => &mut renewals,
-                Found::Same => continue,
-                _ => &mut writes,
-            };
-            list.push(self.cache.prepare(kind, batch.entries.get(index), batch.ttl(index)).await?);
-        }
-        let mut overtaken = writer.commit(target, &writes, &batch.entries.tags).await?;
-        let target = if target.twin().is_some() { target } else { Target::Renewals };
-        overtaken.extend(writer.commit(target, &renewals, &batch.entries.tags).await?);
-        Ok(overtaken)
+        writer.commit(target, &writes, &batch.entries.tags).await
     }
 
     /// Brings the backups of `batch` up to date, and forgets that any of its keys had no row.

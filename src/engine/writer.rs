@@ -26,8 +26,6 @@ pub(super) struct Writer<'a> {
 #[derive(Clone, Copy)]
 pub(super) enum Target<'a> {
     Keys,
-    /// Keys with the values that they have, for the sake of their TTLs.
-    Renewals,
     Backups(&'a Twin),
     /// That keys have no row: under the namespace, and as the `missing_value` in their own place.
     Markers(&'a Twin),
@@ -38,7 +36,7 @@ impl<'a> Target<'a> {
     pub fn twin(self) -> Option<&'a Twin> {
         match self {
             Self::Backups(twin) | Self::Markers(twin) => Some(twin),
-            Self::Keys | Self::Renewals | Self::StandIns => None,
+            Self::Keys | Self::StandIns => None,
         }
     }
 
@@ -59,7 +57,7 @@ impl Writer<'_> {
     ) -> Result<HashSet<&'e [u8]>> {
         let (mut writes, mut left) = (Vec::from_iter(writes), HashSet::new());
         let kind = match target {
-            Target::Keys | Target::Renewals | Target::Backups(_) => self.job.key_type.stored_as(),
+            Target::Keys | Target::Backups(_) => self.job.key_type.stored_as(),
             Target::Markers(_) | Target::StandIns => RedisType::String,
         };
         let serves_readers = self.lane == Lane::Narrowed && self.job.lookup.is_some();

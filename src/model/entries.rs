@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Words;
+use super::{RedisType, Words};
 
 /// A batch of entries. It is the unit of comparing and of committing, so its bounds are what
 /// keeps each command to Redis short.
@@ -18,7 +18,7 @@ pub struct Entries {
 impl Entries {
     /// Redis takes under a millisecond for this many strings, and four times that in Lua.
     pub const MAX_KEYS: usize = 750;
-    /// Fields, members and scores cost Redis about as much as keys do.
+    /// Members and scores cost Redis about as much as keys do.
     pub const MAX_WORDS: usize = 1500;
     /// Copying this much holds Redis for well under a millisecond.
     pub const MAX_BYTES: usize = 256 * 1024;
@@ -44,10 +44,21 @@ impl Entries {
         self.ends.push(self.words.len());
     }
 
-    pub fn is_full(&self) -> bool {
-        self.len() >= Self::MAX_KEYS
-            || self.words.len() >= Self::MAX_WORDS
-            || self.words.size() >= Self::MAX_BYTES
+    /// An entry with over [`Self::MAX_WORDS`] parts is the last of its batch.
+    #[inline]
+    pub fn is_full(&self, kind: RedisType) -> bool {
+        let has_its_words = match kind {
+            // Fields cost Redis half as much. Each key adds five words of commands.
+            RedisType::Hash => {
+                self.words.len() + 5 * self.len() >= 2 * Self::MAX_WORDS + 500
+                    || self
+                        .iter()
+                        .next_back()
+                        .is_some_and(|last| last.parts().len() > Self::MAX_WORDS)
+            }
+            _ => self.words.len() >= Self::MAX_WORDS,
+        };
+        has_its_words || self.len() >= Self::MAX_KEYS || self.words.size() >= Self::MAX_BYTES
     }
 
     /// Moves the entries out, and leaves room for as many again.
@@ -81,7 +92,7 @@ impl Entries {
         Entry { words: &self.words, key, first: key + 1, end: self.ends[index] }
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = Entry<'_>> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Entry<'_>> + DoubleEndedIterator {
         (0..self.len()).map(|index| self.get(index))
     }
 }

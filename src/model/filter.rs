@@ -145,7 +145,11 @@ impl Shape {
             }
             _ => return None,
         };
-        (bits > 0 && bits % 64 == 0).then_some(Self { format, bits, hashes })
+        (bits > 0 && bits % 64 == 0 && (1..=255).contains(&hashes)).then_some(Self {
+            format,
+            bits,
+            hashes,
+        })
     }
 
     /// Appends the numbers of `item`'s bits, as if the lowest bit of a byte came first.
@@ -258,6 +262,31 @@ mod tests {
             let probes = (1500.0 / rate) as u64;
             let wrong = (0..probes).filter(|n| bits.contains((first + capacity + n).to_string().as_bytes())).count();
             prop_assert!(wrong as f64 <= 1.15 * rate * probes as f64, "{wrong} of {probes}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_damaged_header_is_refused_or_has_a_shape_that_can_be_used(
+            format in select(&[Format::Bitmap, Format::RedisBloom]),
+            damage in prop::collection::vec((0..73_usize, any::<u8>()), 0..4),
+            length in prop::option::weighted(0.2, 0..80_usize),
+        ) {
+            let filter = filter(format, 0.01);
+            let whole = filter.shape(1000).unwrap();
+            let mut header = filter.header(whole, 1000, 1, 2);
+            damage.iter().for_each(|(at, byte)| header[at % format.header_length()] = *byte);
+            header.resize(length.unwrap_or(header.len()), 0);
+            let shape = Shape::of_header(format, &header);
+            prop_assert!(shape.is_none() || header.len() == format.header_length());
+            prop_assert!(shape.is_none_or(|shape| (1..=255).contains(&shape.hashes)), "{shape:?}");
+            if let Some(mut bits) = shape.and_then(|shape| Bits::of_bytes(shape, vec![0; whole.bits as usize / 8])) {
+                prop_assert!(!bits.contains(b"7"));
+                bits.insert([&b"7"[..]].into_iter());
+                prop_assert!(bits.contains(b"7"));
+            }
         }
     }
 

@@ -21,7 +21,11 @@ pub fn write_text(text: &[u8], out: &mut Vec<u8>) {
     // Most text needs no escape. A fold without an early exit compiles to vector instructions.
     let special = |byte: &u8| (*byte < 0x20) | (*byte == b'"') | (*byte == b'\\');
     if text.iter().fold(false, |found, byte| found | special(byte)) {
-        write(&String::from_utf8_lossy(text), out);
+        match str::from_utf8(text) {
+            // Checking alone is many times as quick as mending.
+            Ok(text) => write(&text, out),
+            Err(_) => write(&String::from_utf8_lossy(text), out),
+        }
     } else {
         out.push(b'"');
         out.extend_from_slice(text);

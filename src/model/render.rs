@@ -371,3 +371,53 @@ impl Binder<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use proptest::collection::{btree_map, vec};
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::{Expiry, Rows, Schedule};
+
+    /// A cell, and the JSON that it stands for.
+    fn cell() -> impl Strategy<Value = (Kind, Vec<u8>, serde_json::Value)> {
+        prop_oneof![
+            Just((Kind::Null, Vec::new(), json!(null))),
+            any::<i64>().prop_map(|number| (Kind::Json, number.to_string().into(), json!(number))),
+            "(?s).{0,6}|null".prop_map(|text| (Kind::Text, text.clone().into(), json!(text))),
+            vec(any::<u8>(), 0..6).prop_map(|bytes| (
+                Kind::Bytes,
+                bytes.clone(),
+                json!(BASE64_STANDARD.encode(bytes))
+            )),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_row_reads_back_from_its_object_and_its_hash(row in btree_map("[a\"\\\\\n{é]{1,3}", cell(), 1..6)) {
+            let (columns, mut rows) = (Vec::from_iter(row.keys().cloned()), Rows::new(row.len(), 1));
+            for (kind, bytes, _) in row.values() {
+                rows.push(|out| {
+                    out.extend(bytes);
+                    *kind
+                });
+            }
+            let parts = |key_type| {
+                let (job, mut entries) = (Job { key_type, ..Job::example(Schedule::AsNeeded, Expiry::Never) }, Entries::default());
+                Renderer::bind(&job, &columns).unwrap().render(rows.iter().next().unwrap(), |_| true, &mut entries).unwrap();
+                Vec::from_iter(entries.iter().flat_map(|entry| entry.parts()).map(Vec::from))
+            };
+            let object = serde_json::Value::from_iter(row.iter().map(|(name, cell)| (name.clone(), cell.2.clone())));
+            prop_assert_eq!(serde_json::from_slice::<serde_json::Value>(&parts(KeyType::String)[0]).unwrap(), object);
+            let fields = row.iter().filter(|(_, cell)| cell.0 != Kind::Null);
+            let fields = Vec::from_iter(fields.flat_map(|(name, cell)| [name.as_bytes(), &cell.1]));
+            prop_assert_eq!(parts(KeyType::Hash), fields);
+        }
+    }
+}

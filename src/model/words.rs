@@ -13,8 +13,10 @@ impl Words {
     /// An empty list with room for what `self` holds, since batches of a job are much alike.
     #[must_use]
     pub fn like(&self) -> Self {
+        // One huge word says nothing of the next.
+        let size = self.bytes.len().min(1024 * 1024);
         Self {
-            bytes: Vec::with_capacity(self.bytes.len() + self.bytes.len() / 8),
+            bytes: Vec::with_capacity(size + size / 8),
             ends: Vec::with_capacity(self.ends.len()),
         }
     }

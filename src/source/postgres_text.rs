@@ -121,30 +121,25 @@ impl Form {
     /// Writes an array of this form, such as `{{1,NULL},{"a \"b\"",c}}`, as JSON.
     fn write_array(&self, delimiter: u8, text: &[u8], out: &mut Vec<u8>) -> Kind {
         // Bounds other than the usual come first, as in `[0:1]={a,b}`.
-        let mut bytes = text.iter().copied().skip_while(|&byte| byte != b'{').peekable();
-        let (mut element, mut cell) = (Vec::new(), Vec::new());
-        while let Some(byte) = bytes.next() {
-            element.clear();
-            match byte {
+        let mut rest = &text[memchr::memchr(b'{', text).unwrap_or(text.len())..];
+        let (mut unquoted, mut cell) = (Vec::new(), Vec::with_capacity(text.len()));
+        while let [first, after @ ..] = rest {
+            let whole = std::mem::replace(&mut rest, after);
+            match *first {
                 b'{' => out.push(b'['),
                 b'}' => out.push(b']'),
-                _ if byte == delimiter => out.push(b','),
+                _ if *first == delimiter => out.push(b','),
                 b'"' => {
-                    while let Some(byte) = bytes.next().filter(|&byte| byte != b'"') {
-                        element.extend(if byte == b'\\' { bytes.next() } else { Some(byte) });
-                    }
-                    self.write_element(&element, &mut cell, out);
+                    rest = unquote(rest, &mut unquoted);
+                    self.write_element(&unquoted, &mut cell, out);
                 }
                 _ => {
-                    element.push(byte);
-                    while let Some(byte) = bytes.next_if(|&byte| byte != delimiter && byte != b'}')
-                    {
-                        element.push(byte);
-                    }
-                    match &element[..] {
+                    let end = memchr::memchr2(delimiter, b'}', whole).unwrap_or(whole.len());
+                    match &whole[..end] {
                         b"NULL" => out.extend_from_slice(b"null"),
                         element => self.write_element(element, &mut cell, out),
                     }
+                    rest = &whole[end..];
                 }
             }
         }
@@ -156,6 +151,18 @@ impl Form {
         let kind = self.write(text, cell);
         json::write_cell(Cell { kind, bytes: cell }, out);
     }
+}
+
+/// Makes `element` what `text` has before its closing quote, and returns what follows that.
+fn unquote<'a>(mut text: &'a [u8], element: &mut Vec<u8>) -> &'a [u8] {
+    element.clear();
+    while let Some(at) = memchr::memchr2(b'"', b'\\', text) {
+        element.extend_from_slice(&text[..at]);
+        let [b'\\', escaped, rest @ ..] = &text[at..] else { return &text[at + 1..] };
+        element.push(*escaped);
+        text = rest;
+    }
+    &[]
 }
 
 fn write_bytes(text: &[u8], out: &mut Vec<u8>) -> Kind {
@@ -188,6 +195,20 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_line_of_any_texts_becomes_those_cells(cells in prop::collection::vec(prop::option::of("[aNt\\\\\t\n\r\x08\x0b\x0cé]{0,5}"), 1..5)) {
+            let escapes = [("\\", r"\\"), ("\t", r"\t"), ("\n", r"\n"), ("\r", r"\r"), ("\x08", r"\b"), ("\x0b", r"\v"), ("\x0c", r"\f")];
+            let escape = |text: String| escapes.iter().fold(text, |text, (plain, escaped)| text.replace(plain, escaped));
+            let line = Vec::from_iter(cells.iter().map(|cell| cell.clone().map_or(r"\N".into(), escape))).join("\t") + "\n";
+            let mut rows = Rows::new(cells.len(), 1);
+            push_row(line.as_bytes(), &vec![Form::Text; cells.len()], &mut rows).unwrap();
+            let row = rows.iter().next().unwrap();
+            for (column, text) in cells.iter().enumerate() {
+                let Cell { kind, bytes } = row.cell(column);
+                prop_assert_eq!((kind != Kind::Null).then_some(bytes), text.as_deref().map(str::as_bytes));
+            }
+        }
 
         #[test]
         fn an_array_of_any_texts_becomes_that_json(

@@ -35,6 +35,20 @@ impl Chunk {
     pub fn records(&self) -> impl Iterator<Item = &[u8]> {
         words::unframe(&self.framed)
     }
+
+    pub fn size(&self) -> usize {
+        self.framed.len()
+    }
+
+    /// With just the records that are `wanted`.
+    #[must_use]
+    pub fn only(&self, wanted: impl Fn(&[u8]) -> bool) -> Self {
+        let mut framed = Vec::new();
+        self.records()
+            .filter(|record| wanted(record))
+            .for_each(|record| words::frame(record, &mut framed));
+        Self { framed, ..*self }
+    }
 }
 
 impl State {

@@ -134,6 +134,41 @@ fn deleted_keys_of_every_type_are_read_again_at_once() {
     }
 }
 
+/// Each key goes back to its columns, and those into a literal that the database has to read as it was meant.
+#[test]
+fn keys_of_any_text_are_read_again_by_their_columns() {
+    let (mut random, letters) =
+        (fastrand::Rng::with_seed(1), Vec::from_iter("aZ7'\"`\\%_;:-$? \n\té𝄞".chars()));
+    let mut text =
+        || String::from_iter((0..random.usize(1..6)).map(|_| random.choice(&letters).unwrap()));
+    let pairs = Vec::from_iter((0..200).map(|id| [format!("{id}{}", text()), text()]));
+    let keys = Vec::from_iter(pairs.iter().map(|[a, b]| format!("x:{a}:{b}")));
+    for kind in [Kind::Postgres, Kind::Mysql, Kind::Sqlite] {
+        let literal = |text: &String| match kind {
+            Kind::Postgres => format!("convert_from('\\x{}', 'UTF8')", hex::encode(text)),
+            Kind::Mysql => format!("convert(x'{}' using utf8mb4)", hex::encode(text)),
+            Kind::Sqlite => format!("cast(x'{}' as text)", hex::encode(text)),
+        };
+        let rows = pairs.iter().map(|[a, b]| format!("({}, {}, 'old')", literal(a), literal(b)));
+        let (database, redis) = (Database::new(kind), Redis::start());
+        database.sql(&format!(
+            "create table x (a text, b text, v text); insert into x values {}",
+            Vec::from_iter(rows).join(", ")
+        ));
+        let job =
+            "[jobs.x]\nquery = 'select * from x'\nkey = 'x:{a}:{b}'\nvalue = '{v}'\nttl = 'never'";
+        let project = Project::new(&database, &redis, job);
+        let (daemon, api) = serve(&project);
+        database.sql("update x set v = 'new'");
+        api.purge(json!({"keys": keys[..150]}));
+        let has = |keys: &[String], value| {
+            keys.iter().all(|key| redis.get(key).as_deref() == Some(value))
+        };
+        wait_for("the keys to be back", || has(&keys[..150], "new"));
+        assert!(has(&keys[150..], "old") && daemon.stop().reports().is_empty(), "{kind:?}");
+    }
+}
+
 #[test]
 fn a_wide_purge_is_followed_by_a_full_run() {
     let (database, redis) = (Database::with_items(Kind::Sqlite, 12_000), Redis::start());

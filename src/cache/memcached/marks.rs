@@ -8,7 +8,7 @@ use async_memcached::{AsciiProtocol, Client};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::server::Server;
-use super::{Memcached, delete, get};
+use super::{Memcached, VALUE, delete, get};
 use crate::cache::terms::random_epoch;
 use crate::cache::{BACKOFF, Claimed, Fence, Heartbeat, Stamped};
 use crate::model::{Error, Result};
@@ -122,7 +122,7 @@ async fn texts<const N: usize>(
     client: &mut Client,
     keys: [&String; N],
 ) -> Result<[Option<String>; N]> {
-    let mut items = get(client, &keys.map(String::as_bytes)).await?.into_iter();
+    let mut items = get(client, &keys.map(String::as_bytes), VALUE).await?.into_iter();
     Ok(keys.map(|_| String::from_utf8(items.next()??.data?).ok()))
 }
 

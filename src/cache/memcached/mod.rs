@@ -7,11 +7,10 @@ mod marks;
 mod ring;
 mod server;
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use async_memcached::{AsciiProtocol, Client, MetaProtocol, Status, Value};
+use async_memcached::{AsciiProtocol, Client, MetaProtocol, MetaValue};
 use chrono::Utc;
 use futures_util::future::join_all;
 
@@ -21,8 +20,12 @@ use crate::model::{Entries, Error, Found, Result, Ttl};
 use ring::Ring;
 use server::Server;
 
-/// Keys in one `get`. The client parses a reply from its start whenever more of it has come.
-const GET: usize = 64;
+/// Keys that are asked for before any reply is read. That much fits into a socket's buffers.
+const GET: usize = 256;
+/// What to ask of an item: its value and flags, how long it has left, or only whether it is there.
+const VALUE: &[&str] = &["v", "f"];
+const TTL: &[&str] = &["t"];
+const PRESENCE: &[&str] = &[];
 /// A longer TTL has to be sent as the time at which it ends.
 const LONGEST_RELATIVE: i64 = 30 * 24 * 60 * 60;
 
@@ -66,40 +69,32 @@ impl Memcached {
         for key in &keys {
             MemcachedPool::check_key(key).map_err(|error| self.about(key, error))?;
         }
-        let judge = |(entry, item): (crate::model::Entry<'_>, Option<Value>)| match item {
+        let judge = |(entry, item): (crate::model::Entry<'_>, Option<MetaValue>)| match item {
             None => Found::Nothing,
             // Clients set flags on what they have serialized or compressed.
             Some(item) if item.flags.is_some_and(|flags| flags != 0) => Found::OtherType,
             Some(item) if item.data.as_deref().unwrap_or_default() == entry.part(0) => Found::Same,
             Some(item) => Found::Other(vec![item.data.unwrap_or_default()]),
         };
-        Ok(entries.iter().zip(self.get(&BACKOFF, &keys).await?).map(judge).collect())
+        Ok(entries.iter().zip(self.get(&BACKOFF, &keys, VALUE).await?).map(judge).collect())
     }
 
     pub async fn read(&self, keys: &[&[u8]]) -> Result<Vec<Option<Vec<Vec<u8>>>>> {
-        let items = self.get(&BACKOFF[..1], keys).await?.into_iter();
+        let items = self.get(&BACKOFF[..1], keys, VALUE).await?.into_iter();
         let plain = items.map(|item| item.filter(|item| item.flags.is_none_or(|flags| flags == 0)));
         Ok(plain.map(|item| item.map(|item| vec![item.data.unwrap_or_default()])).collect())
     }
 
     pub async fn exist(&self, keys: &[&[u8]]) -> Result<Vec<bool>> {
-        Ok(self.get(&BACKOFF, keys).await?.iter().map(Option::is_some).collect())
+        Ok(self.get(&BACKOFF, keys, PRESENCE).await?.iter().map(Option::is_some).collect())
     }
 
-    /// It takes a round trip for each key.
     pub async fn ttls(&self, keys: &[&[u8]]) -> Result<Vec<Option<Ttl>>> {
-        self.scatter(&BACKOFF, keys, |mut client, share| async move {
-            let mut ttls = Vec::new();
-            for index in share {
-                let item = client.meta_get(keys[index], false, None, Some(&["t"])).await?;
-                let seconds = item.map(|item| u64::try_from(item.ttl_remaining.unwrap_or(-1)));
-                ttls.push(seconds.map(|seconds| {
-                    seconds.map_or(Ttl::Never, |seconds| Ttl::Millis(1000 * seconds))
-                }));
-            }
-            Ok((client, ttls))
-        })
-        .await
+        let ttl = |item: MetaValue| {
+            let seconds = u64::try_from(item.ttl_remaining.unwrap_or(-1));
+            seconds.map_or(Ttl::Never, |seconds| Ttl::Millis(1000 * seconds))
+        };
+        Ok(self.get(&BACKOFF, keys, TTL).await?.into_iter().map(|item| item.map(ttl)).collect())
     }
 
     pub async fn commit(&self, fence: &Fence, writes: &[&Write<'_>]) -> Result<()> {
@@ -140,18 +135,14 @@ impl Memcached {
         if fell.await?.contains(&true) { Err(self.fallen()) } else { Ok(()) }
     }
 
-    /// It takes a round trip for each key.
     pub async fn renew(&self, keys: &[&[u8]], ttls: &[Ttl]) -> Result<Vec<bool>> {
         self.scatter(&BACKOFF, keys, |mut client, share| async move {
             let mut there = Vec::new();
-            for index in share {
-                let touch = format!("T{}", expiry(ttls[index]));
-                there.push(
-                    client
-                        .meta_get(keys[index], false, None, Some(&[&touch, "t"]))
-                        .await?
-                        .is_some(),
-                );
+            for group in share.chunk_by(|a, b| ttls[*a] == ttls[*b]) {
+                let touch = format!("T{}", expiry(ttls[group[0]]));
+                let group = Vec::from_iter(group.iter().map(|&index| keys[index]));
+                there
+                    .extend(get(&mut client, &group, &[&touch]).await?.iter().map(Option::is_some));
             }
             Ok((client, there))
         })
@@ -169,7 +160,7 @@ impl Memcached {
         for (first, keys) in (0..).step_by(Entries::MAX_KEYS).zip(keys.chunks(Entries::MAX_KEYS)) {
             let striking = self.scatter(&BACKOFF, keys, |mut client, share| async move {
                 let own = Vec::from_iter(share.iter().map(|&index| keys[index]));
-                let items = get(&mut client, &own).await?;
+                let items = get(&mut client, &own, PRESENCE).await?;
                 delete(&mut client, if stroke == Stroke::Delete { &own } else { &[] }).await?;
                 for (index, _) in share.iter().zip(items).filter(|(_, item)| item.is_some()) {
                     tally(first + index).fetch_add(1, Ordering::Relaxed);
@@ -181,10 +172,16 @@ impl Memcached {
         Ok(())
     }
 
-    async fn get(&self, backoff: &[Duration], keys: &[&[u8]]) -> Result<Vec<Option<Value>>> {
+    async fn get(
+        &self,
+        backoff: &[Duration],
+        keys: &[&[u8]],
+        flags: &[&str],
+    ) -> Result<Vec<Option<MetaValue>>> {
         self.scatter(backoff, keys, |mut client, share| async move {
             let items =
-                get(&mut client, &Vec::from_iter(share.iter().map(|&index| keys[index]))).await?;
+                get(&mut client, &Vec::from_iter(share.iter().map(|&index| keys[index])), flags)
+                    .await?;
             Ok((client, items))
         })
         .await
@@ -205,7 +202,7 @@ impl Memcached {
         for (index, key) in
             keys.iter().enumerate().filter(|(_, key)| MemcachedPool::check_key(key).is_ok())
         {
-            shares[self.ring.server(key)].push(index);
+            shares[if self.servers.len() > 1 { self.ring.server(key) } else { 0 }].push(index);
         }
         let calls = self.servers.iter().zip(&shares).filter(|(_, share)| !share.is_empty());
         let calls = Vec::from_iter(calls.map(|(server, share)| async move {
@@ -243,15 +240,18 @@ impl Memcached {
     }
 }
 
-async fn get(client: &mut Client, keys: &[&[u8]]) -> Result<Vec<Option<Value>>> {
-    let mut found = HashMap::new();
+async fn get(
+    client: &mut Client,
+    keys: &[&[u8]],
+    flags: &[&str],
+) -> Result<Vec<Option<MetaValue>>> {
+    let mut all = Vec::with_capacity(keys.len());
     for keys in keys.chunks(GET) {
-        match client.get_multi(keys.to_vec()).await {
-            Err(async_memcached::Error::Protocol(Status::NotFound)) => {}
-            items => found.extend(items?.into_iter().map(|item| (item.key.clone(), item))),
-        }
+        // Those that are there come in the order that they were asked for.
+        let mut items = client.meta_get_multi(keys, Some(flags)).await?.into_iter().peekable();
+        all.extend(keys.iter().map(|key| items.next_if(|item| item.key.as_deref() == Some(key))));
     }
-    Ok(keys.iter().map(|key| found.get(*key).cloned()).collect())
+    Ok(all)
 }
 
 async fn delete(client: &mut Client, keys: &[&[u8]]) -> Result<()> {

@@ -76,7 +76,7 @@ impl Redis {
 
     pub async fn remove(&self, pass: &Pass, keys: &[&[u8]]) -> Result<Passage> {
         self.through(pass, Growth::Shrinks, Urgency::Usual, keys, |node, _, keys| {
-            unlink(node, keys)
+            widest(node, "UNLINK", keys)
         })
         .await
     }
@@ -139,7 +139,7 @@ fn replace_collections(
     keys: &[&[u8]],
     writes: &[&Write<'_>],
 ) -> Vec<Cmd> {
-    let mut commands = if node.is_single() { unlink(node, keys) } else { Vec::new() };
+    let mut commands = if node.is_single() { widest(node, "UNLINK", keys) } else { Vec::new() };
     for write in writes {
         let key = write.entry.key();
         if !node.is_single() {
@@ -148,7 +148,7 @@ fn replace_collections(
             // before the old value is gone.
             let absent = slot::beside(&format!("{namespace}:absent:"), key);
             commands.extend(absent.map(|absent| command_over("EXISTS", [&absent[..]].into_iter())));
-            commands.extend(unlink(node, &[key]));
+            commands.extend(widest(node, "UNLINK", &[key]));
         }
         commands.push(add(kind, key, write.entry));
         if write.ttl != Ttl::Never {
@@ -180,7 +180,8 @@ pub(super) fn expire(key: &[u8], ttl: Ttl) -> Cmd {
     }
 }
 
-pub(super) fn unlink(node: &Node, keys: &[&[u8]]) -> Vec<Cmd> {
+/// The command `name` for all `keys` at once, or on a Cluster for each.
+pub(super) fn widest(node: &Node, name: &str, keys: &[&[u8]]) -> Vec<Cmd> {
     let width = if node.is_single() { keys.len().max(1) } else { 1 };
-    keys.chunks(width).map(|keys| command_over("UNLINK", keys.iter().copied())).collect()
+    keys.chunks(width).map(|keys| command_over(name, keys.iter().copied())).collect()
 }

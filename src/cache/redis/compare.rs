@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use redis::{Cmd, Pipeline, Value, cmd};
+use redis::{Cmd, Pipeline, Value, cmd, pipe};
 
 use super::Redis;
+use super::connection::Reply;
 use super::fault::Fault;
 use super::node::{Node, command, command_over, push};
 use super::pieces::{is_large, length_command, pieces};
@@ -102,12 +103,13 @@ impl Redis {
 /// Compares strings by one `MGET`, to which a value of another type is nothing.
 async fn all_at_once(node: &Node, entries: &[Entry<'_>]) -> Result<Vec<Found>, Fault> {
     let read = command_over("MGET", entries.iter().map(Entry::key));
-    let Value::Array(values) = node.ask_one(read).await? else { return Err(Fault::garbled()) };
-    entries
-        .iter()
-        .zip(values)
-        .map(|(entry, value)| judge(node, RedisType::String, *entry, value))
-        .collect()
+    let replies = node.ask_in_place(pipe().add_command(read)).await?;
+    let reply = replies.iter().next().ok_or_else(Fault::garbled)?;
+    let Some(values) = reply.elements() else {
+        return node.check(&reply.to_value()).and(Err(Fault::garbled()));
+    };
+    let judge = |(entry, value): (&Entry, _)| judge(node, RedisType::String, *entry, value);
+    entries.iter().zip(values).map(judge).collect()
 }
 
 async fn one_by_one(
@@ -122,8 +124,9 @@ async fn one_by_one(
         let members = if in_pieces(entry) { 0 } else { entry.parts().len() / kind.stride() };
         commands.add_command(read(kind, entry.key(), 0, members + 1));
     }
-    let mut all = Vec::with_capacity(entries.len());
-    for (&entry, reply) in entries.iter().zip(node.ask(&commands).await?) {
+    let (replies, mut all) =
+        (node.ask_in_place(&commands).await?, Vec::with_capacity(entries.len()));
+    for (&entry, reply) in entries.iter().zip(replies.iter()) {
         all.push(match judge(node, kind, entry, reply)? {
             Found::Other(_) | Found::Same
                 if in_pieces(entry) && same_in_pieces(node, kind, entry).await? =>
@@ -151,7 +154,9 @@ async fn same_in_pieces(node: &Node, kind: RedisType, entry: Entry<'_>) -> Resul
         } else {
             let window =
                 read(kind, entry.key(), range.start / kind.stride(), range.len() / kind.stride());
-            judge(node, kind, piece, node.ask_one(window).await?)? == Found::Same
+            let replies = node.ask_in_place(pipe().add_command(window)).await?;
+            judge(node, kind, piece, replies.iter().next().ok_or_else(Fault::garbled)?)?
+                == Found::Same
         };
         if !same {
             return Ok(false);
@@ -182,40 +187,48 @@ fn read(kind: RedisType, key: &[u8], from: usize, count: usize) -> Cmd {
 }
 
 /// Holds the reply to [`read`] against `entry`.
-fn judge(node: &Node, kind: RedisType, entry: Entry<'_>, reply: Value) -> Result<Found, Fault> {
-    let mut theirs: Vec<Vec<u8>> = match reply {
-        Value::Nil => return Ok(Found::Nothing),
-        Value::BulkString(value) if value == entry.part(0) => return Ok(Found::Same),
-        Value::BulkString(value) => return Ok(Found::Other(vec![value])),
-        Value::ServerError(error) if error.code() == "WRONGTYPE" => return Ok(Found::OtherType),
-        reply => node.parse(reply)?,
-    };
-    if theirs.is_empty() {
-        return Ok(Found::Nothing);
+fn judge(node: &Node, kind: RedisType, entry: Entry<'_>, reply: Reply<'_>) -> Result<Found, Fault> {
+    if let Some(value) = reply.word() {
+        return Ok(if value == entry.part(0) {
+            Found::Same
+        } else {
+            Found::Other(vec![value.into()])
+        });
     }
+    let Some(elements) = reply.elements() else {
+        return match reply.to_value() {
+            Value::Nil => Ok(Found::Nothing),
+            Value::ServerError(error) if error.code() == "WRONGTYPE" => Ok(Found::OtherType),
+            other => node.check(&other).and(Err(Fault::garbled())),
+        };
+    };
+    let mut theirs = Vec::from_iter(elements.map(|element| element.word().unwrap_or_default()));
     match kind {
+        _ if theirs.is_empty() => return Ok(Found::Nothing),
         RedisType::Set => theirs.sort_unstable(),
         RedisType::Zset => theirs.chunks_exact_mut(2).for_each(<[_]>::reverse),
         _ => {}
     }
     let ours = entry.parts();
     let same = theirs.len() == ours.len()
-        && (ours.clone().eq(theirs.iter().map(Vec::as_slice))
+        && (ours.clone().eq(theirs.iter().copied())
             || match kind {
-                RedisType::Hash => {
-                    sorted_pairs(ours) == sorted_pairs(theirs.iter().map(Vec::as_slice))
-                }
+                RedisType::Hash => sorted_pairs(ours) == sorted_pairs(theirs.iter().copied()),
                 // The same score can be written in several ways.
                 RedisType::Zset => ours.zip(&theirs).enumerate().all(|(index, (ours, theirs))| {
-                    ours == theirs || index % 2 == 0 && Entry::score(ours) == Entry::score(theirs)
+                    ours == *theirs || index % 2 == 0 && Entry::score(ours) == Entry::score(theirs)
                 }),
                 _ => false,
             });
-    Ok(if same { Found::Same } else { Found::Other(theirs) })
+    Ok(if same { Found::Same } else { Found::Other(theirs.into_iter().map(Vec::from).collect()) })
 }
 
-fn sorted_pairs<'a>(mut parts: impl Iterator<Item = &'a [u8]>) -> Vec<(&'a [u8], &'a [u8])> {
-    let mut pairs: Vec<_> = std::iter::from_fn(|| parts.next().zip(parts.next())).collect();
-    pairs.sort_unstable();
+fn sorted_pairs<'a>(
+    mut parts: impl ExactSizeIterator<Item = &'a [u8]>,
+) -> Vec<(&'a [u8], &'a [u8])> {
+    let mut pairs = Vec::with_capacity(parts.len() / 2);
+    pairs.extend(std::iter::from_fn(|| parts.next().zip(parts.next())));
+    // Lengths tell most names apart, and cost no call.
+    pairs.sort_unstable_by_key(|(field, _)| (field.len(), *field));
     pairs
 }

@@ -1,6 +1,8 @@
 //! What went wrong with one attempt, and whether another can do better.
 
-use redis::{ErrorKind, RedisError, ServerError};
+use std::fmt::Display;
+
+use redis::ServerError;
 
 use crate::model::Error;
 
@@ -34,21 +36,27 @@ impl Fault {
         Self::Link(Error::passing("the server's answer is not one that Redis gives"))
     }
 
-    pub fn of_client(address: &str, error: &RedisError) -> Self {
-        let text = error.to_string();
-        if let Some(code) = error.code() {
-            Self::of_reply(address, code, error.detail().unwrap_or_default())
-        } else if error.kind() == ErrorKind::AuthenticationFailed {
-            Self::of_reply(address, "WRONGPASS", "the user or the password is wrong")
-        } else if error.kind() == ErrorKind::InvalidClientConfig || text.contains("certificate") {
-            let error = Error::permanent(format!("cannot connect to {address}: {text}"));
-            Self::Final(error.help("check the cache's `url` and `ca_file`"))
-        } else {
-            let error = Error::passing(format!("cannot reach {address}: {text}"));
-            Self::Link(
-                error.help("check that it is up, and that `url` says rediss:// if it needs TLS"),
-            )
+    /// Of settings that no connection can be made with.
+    pub fn unusable(address: impl Display, cause: impl Display) -> Self {
+        let error = Error::permanent(format!("cannot connect to {address}: {cause}"));
+        Self::Final(error.help("check the cache's `url` and `ca_file`"))
+    }
+
+    pub fn unreachable(address: impl Display, cause: impl Display) -> Self {
+        if cause.to_string().contains("certificate") {
+            return Self::unusable(address, cause);
         }
+        let error = Error::passing(format!("cannot reach {address}: {cause}"));
+        Self::Link(error.help("check that it is up, and that `url` says rediss:// if it needs TLS"))
+    }
+
+    /// A server that does not know `AUTH` repeats the password, so its words are not passed on.
+    pub fn of_login(address: impl Display, error: &ServerError) -> Self {
+        let (address, detail) = (address.to_string(), error.details().unwrap_or_default());
+        if error.code() == "WRONGPASS" || detail.to_uppercase().contains("AUTH") {
+            return Self::of_reply(&address, "WRONGPASS", "the user or the password is wrong");
+        }
+        Self::of_server(&address, error)
     }
 
     pub fn of_server(address: &str, error: &ServerError) -> Self {

@@ -22,8 +22,9 @@ const RAISE: &str = include_str!("raise.lua");
 const EPOCH: &str = include_str!("epoch.lua");
 const COMMIT: &str = concat!(include_str!("fence.lua"), include_str!("commit.lua"));
 
-/// Up to this, a script's one round trip costs less than a transaction's two.
+/// Up to these, a script's one round trip costs less than a transaction's two. Lua hashes every byte.
 const FEW_WORDS: usize = 48;
+const FEW_BYTES: usize = 16 * 1024;
 
 /// What a batch does to the server's memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -127,12 +128,14 @@ impl Gate<'_> {
         keys: &[&[u8]],
         commands: Vec<Cmd>,
     ) -> Result<Passage, Fault> {
-        let commands_size: usize = commands.iter().map(|command| command.args_iter().len()).sum();
-        let mut transaction = pipe();
+        let all = || commands.iter().flat_map(words);
+        let is_little =
+            all().nth(FEW_WORDS).is_none() && all().map(<[u8]>::len).sum::<usize>() <= FEW_BYTES;
+        let mut transaction = Pipeline::with_capacity(commands.len() + 2);
         transaction.cmd("MULTI");
         commands.into_iter().for_each(|command| _ = transaction.add_command(command));
         transaction.cmd("EXEC");
-        if self.node.is_single() && commands_size > FEW_WORDS {
+        if self.node.is_single() && !is_little {
             match self.by_transaction(keys, &transaction).await {
                 Ok(Some(passage)) => return Ok(passage),
                 Ok(None) => {}

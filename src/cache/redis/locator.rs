@@ -10,13 +10,12 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use parking_lot::Mutex;
-use redis::io::tcp::TcpSettings;
-use redis::{Client, ConnectionAddr, IntoConnectionInfo, RedisResult, TlsCertificates, Value, cmd};
-use secrecy::ExposeSecret;
+use redis::{Value, cmd};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::carry::{Primaries, Resharding};
 use super::cluster::Slots;
+use super::dialer::Dialer;
 use super::fault::Fault;
 use super::node::{Node, Seat};
 use super::sentinel::Electorate;
@@ -293,35 +292,5 @@ async fn with_commands(mut node: Node) -> Result<Arc<Node>, Fault> {
 
 /// `server`, or one with its settings `at` another address.
 fn node(server: &Server, at: Option<&HostPort>, seat: Seat) -> Result<Node, Fault> {
-    let client = client(server, at)
-        .map_err(|error| Fault::of_client(&server.address.to_string(), &error))?;
-    Ok(Node::new(client, seat))
-}
-
-fn client(server: &Server, at: Option<&HostPort>) -> RedisResult<Client> {
-    let info = server.address.expose().clone().into_connection_info()?;
-    let mut address = info.addr().clone();
-    if let (Some(at), ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. }) =
-        (at, &mut address)
-    {
-        (*host, *port) = at.clone();
-    }
-    let mut settings = info.redis_settings().clone().set_protocol(redis::ProtocolVersion::RESP2);
-    if let Some(username) = &server.login.username {
-        settings = settings.set_username(username);
-    }
-    if let Some(password) = &server.login.password {
-        settings = settings.set_password(password.expose_secret());
-    }
-    let info = info
-        .set_addr(address)
-        .set_redis_settings(settings.set_skip_set_lib_name())
-        .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-    match &server.login.ca_file {
-        None => Client::open(info),
-        Some(path) => {
-            let root_cert = Some(std::fs::read(path)?);
-            Client::build_with_tls(info, TlsCertificates { client_tls: None, root_cert })
-        }
-    }
+    Dialer::new(server, at).map(|dialer| Node::new(dialer, seat))
 }

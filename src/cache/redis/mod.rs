@@ -8,6 +8,8 @@ mod carry;
 mod cluster;
 mod commit;
 mod compare;
+mod connection;
+mod dialer;
 mod fault;
 mod fence;
 mod filter;

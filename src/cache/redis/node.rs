@@ -6,11 +6,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::{
-    Arg, AsyncConnectionConfig, Client, Cmd, FromRedisValue, Pipeline, RedisResult, Value,
+    Arg, AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, Value,
 };
 use tokio::sync::{OnceCell, Semaphore, SemaphorePermit};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
+use super::connection::{Connection, Replies};
+use super::dialer::Dialer;
 use super::fault::Fault;
 use crate::cache::NodeId;
 use crate::model::Error;
@@ -58,22 +62,22 @@ pub(super) struct Node {
     /// Ends every wait for it, once it is no longer a primary.
     pub retired: CancellationToken,
     pub has_msetex: bool,
-    client: Client,
+    dialer: Dialer,
     permits: Semaphore,
-    idle: Mutex<Vec<MultiplexedConnection>>,
-    shared: OnceCell<MultiplexedConnection>,
+    idle: Mutex<Vec<Connection>>,
+    shared: OnceCell<(MultiplexedConnection, AbortOnDropHandle<()>)>,
 }
 
 impl Node {
-    pub fn new(client: Client, seat: Seat) -> Self {
+    pub fn new(dialer: Dialer, seat: Seat) -> Self {
         Self {
             id: NodeId::new(),
-            address: client.get_connection_info().addr().to_string(),
+            address: dialer.address.to_string(),
             seat,
             asks: false,
             retired: CancellationToken::new(),
             has_msetex: false,
-            client,
+            dialer,
             permits: Semaphore::new(CONNECTIONS),
             idle: Mutex::default(),
             shared: OnceCell::new(),
@@ -86,7 +90,7 @@ impl Node {
             id: self.id,
             asks: true,
             retired: self.retired.clone(),
-            ..Self::new(self.client.clone(), self.seat.clone())
+            ..Self::new(self.dialer.clone(), self.seat.clone())
         }
     }
 
@@ -132,13 +136,18 @@ impl Node {
     }
 
     pub fn database(&self) -> i64 {
-        self.client.get_connection_info().redis_settings().db()
+        self.dialer.database
     }
 
     /// The replies to `commands`, of which some may be errors.
     pub async fn ask(&self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
+        self.ask_in_place(commands).await.map(Replies::into_values)
+    }
+
+    /// As [`Self::ask`], for replies that are only to be looked at.
+    pub async fn ask_in_place(&self, commands: &Pipeline) -> Result<Replies, Fault> {
         let mut link = self.link().await?;
-        let replies = link.ask(commands).await?;
+        let replies = link.ask_in_place(commands).await?;
         link.release();
         Ok(replies)
     }
@@ -180,7 +189,7 @@ impl Node {
 
     /// A connection that nobody else uses meanwhile, as `WATCH` requires.
     pub async fn link(&self) -> Result<Link<'_>, Fault> {
-        let permit = self.permits.acquire().await.ok();
+        let permit = self.permits.acquire().await.map_err(|_| Fault::garbled())?;
         let idle = self.idle.lock().pop();
         let connection = match idle {
             Some(connection) => connection,
@@ -192,42 +201,53 @@ impl Node {
     /// As [`Self::ask`], for readers who are waiting. They share one more connection, so that their
     /// commands travel together and wait for no run.
     pub async fn ask_shared(&self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
-        let connection = self.shared.get_or_try_init(|| self.connect()).await?.clone();
-        Link { node: self, connection, _permit: None }.ask(commands).await
+        if self.asks {
+            return self.ask(commands).await;
+        }
+        let share = async || {
+            let (stream, settings) = (self.connect().await?.stream, RedisConnectionInfo::default());
+            let (settings, config) = (
+                settings.set_skip_set_lib_name(),
+                AsyncConnectionConfig::new().set_response_timeout(None),
+            );
+            let shared = MultiplexedConnection::new_with_config(&settings, stream, config).await;
+            let (shared, driver) =
+                shared.map_err(|error| Fault::unreachable(&self.address, error))?;
+            Ok((shared, AbortOnDropHandle::new(tokio::spawn(driver))))
+        };
+        let mut shared = self.shared.get_or_try_init(share).await?.0.clone();
+        let replies =
+            self.within(RESPONSE_TIMEOUT, shared.send_packed_commands(commands, 0, commands.len()));
+        replies.await?.map_err(|error| Fault::unreachable(&self.address, error))
     }
 
-    async fn connect(&self) -> Result<MultiplexedConnection, Fault> {
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(CONNECT_TIMEOUT))
-            .set_response_timeout(Some(RESPONSE_TIMEOUT));
-        let connecting = self.client.get_multiplexed_async_connection_with_config(&config);
-        self.unless_retired(connecting).await
+    async fn connect(&self) -> Result<Connection, Fault> {
+        self.within(CONNECT_TIMEOUT, self.dialer.connect()).await?
     }
 
-    async fn unless_retired<T>(
-        &self,
-        work: impl Future<Output = RedisResult<T>>,
-    ) -> Result<T, Fault> {
-        let outcome = self.retired.run_until_cancelled(work).await;
+    /// Waits for `work` that long, and only while this is a primary.
+    async fn within<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Result<T, Fault> {
+        let outcome = self.retired.run_until_cancelled(timeout(limit, work)).await;
         let outcome = outcome.ok_or_else(|| {
             Fault::Link(Error::passing(format!("{} is no longer a primary", self.address)))
         })?;
-        outcome.map_err(|error| Fault::of_client(&self.address, &error))
+        outcome.map_err(|_| Fault::unreachable(&self.address, "timed out"))
     }
 }
 
 /// A borrowed connection. Unless it is released it is closed, since its state is then unknown.
 pub(super) struct Link<'a> {
     node: &'a Node,
-    connection: MultiplexedConnection,
-    _permit: Option<SemaphorePermit<'a>>,
+    connection: Connection,
+    _permit: SemaphorePermit<'a>,
 }
 
 impl Link<'_> {
     pub async fn ask(&mut self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
-        if commands.is_empty() {
-            return Ok(Vec::new());
-        }
+        self.ask_in_place(commands).await.map(Replies::into_values)
+    }
+
+    async fn ask_in_place(&mut self, commands: &Pipeline) -> Result<Replies, Fault> {
         if !self.node.asks {
             return self.send(commands).await;
         }
@@ -243,14 +263,15 @@ impl Link<'_> {
             asking.add_command(command.clone());
             is_own.push(true);
         }
-        let replies = self.send(&asking).await?.into_iter().zip(is_own);
-        Ok(replies.filter_map(|(reply, is_own)| is_own.then_some(reply)).collect())
+        let (mut replies, mut is_own) = (self.send(&asking).await?, is_own.into_iter());
+        replies.retain(|| is_own.next() == Some(true));
+        Ok(replies)
     }
 
-    async fn send(&mut self, commands: &Pipeline) -> Result<Vec<Value>, Fault> {
-        self.node
-            .unless_retired(self.connection.send_packed_commands(commands, 0, commands.len()))
-            .await
+    async fn send(&mut self, commands: &Pipeline) -> Result<Replies, Fault> {
+        let replies =
+            self.node.within(RESPONSE_TIMEOUT, self.connection.exchange(commands)).await?;
+        replies.map_err(|error| Fault::unreachable(&self.node.address, error))
     }
 
     pub fn release(self) {

@@ -6,7 +6,7 @@ use futures_util::{TryStreamExt, stream};
 use redis::{Cmd, Pipeline, Value, cmd};
 
 use super::Redis;
-use super::commit::unlink;
+use super::commit::widest;
 use super::fault::Fault;
 use super::node::{Node, command_over};
 use super::survey::glob_of;
@@ -199,12 +199,8 @@ async fn strike_at(
     tally: &AtomicU64,
 ) -> Result<(), Fault> {
     let mut commands = redis::pipe();
-    match stroke {
-        Stroke::Delete => {
-            unlink(node, keys).into_iter().for_each(|command| _ = commands.add_command(command))
-        }
-        Stroke::Count => keys.iter().for_each(|key| _ = commands.cmd("EXISTS").arg(key)),
-    }
+    let name = if stroke == Stroke::Delete { "UNLINK" } else { "EXISTS" };
+    widest(node, name, keys).into_iter().for_each(|command| _ = commands.add_command(command));
     let replies = node.ask(&commands).await?;
     let counts =
         replies.iter().map(|reply| if let Value::Int(count) = reply { *count as u64 } else { 0 });

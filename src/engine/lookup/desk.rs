@@ -109,8 +109,9 @@ impl Desk {
         let mut listed = self.listed.lock().await;
         if listed.as_ref().is_none_or(|(at, _)| at.elapsed() > RELIST) {
             let log = Log { state: Some(&self.state), job: &self.job.name, book: Book::Keys };
-            let index = log.load_some(|key| !self.job.key.claims(key), u64::MAX).await;
-            *listed = Some((Instant::now(), index.unwrap_or_else(|_| Index::new())));
+            let index = log.select(|key| !self.job.key.claims(key), u64::MAX).await;
+            *listed =
+                Some((Instant::now(), index.map_or_else(|_| Index::new(), |(index, _)| index)));
         }
         let is_listed = listed.as_ref().is_some_and(|(_, index)| index.contains(key.as_bytes()));
         if is_listed {

@@ -134,11 +134,12 @@ impl Purger {
         book: Book,
         wanted: &(dyn Fn(&[u8]) -> bool + Sync),
     ) -> Result<Option<Reach>> {
-        let mut index = self.log(job, book).load_some(wanted, Selector::LIMIT as u64).await?;
+        let (mut index, mut listing) =
+            self.log(job, book).select(wanted, Selector::LIMIT as u64).await?;
         if index.len() > Selector::LIMIT as u64 {
             return Ok(Some(Reach::Most));
         }
-        let (mut listing, mut keys) = (self.log(job, book).unseen(&index), BTreeSet::new());
+        let mut keys = BTreeSet::new();
         while let Some(records) = listing.next(&mut index).await? {
             for record in records.iter() {
                 let Ok(key) = str::from_utf8(key_of(book, record)) else {

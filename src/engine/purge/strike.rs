@@ -268,10 +268,9 @@ impl Strike<'_> {
         if !self.is_home_of(job).await? {
             return Ok(());
         }
-        let log = self.purger.log(job, book);
-        let mut index = log.load_some(wanted, u64::MAX).await?;
+        let (mut index, mut listing) = self.purger.log(job, book).select(wanted, u64::MAX).await?;
         // A key may have several of the tags.
-        let (mut listing, mut met) = (log.unseen(&index), Index::new());
+        let mut met = Index::new();
         while let Some(records) = listing.next(&mut index).await? {
             self.these(
                 records
