@@ -108,13 +108,13 @@ impl Cache {
         }
     }
 
-    /// Shuts out every earlier lease of `job`. The caller must confirm its lease *after* this, or
-    /// it could be shutting out a later one.
-    pub async fn raise_fence(&self, job: &str) -> Result<Fence> {
+    /// Shuts out every lease of `job` before the one with this number. The caller must confirm its
+    /// lease *after* this. It is `None` if the cache knows of a later one, which it leaves standing.
+    pub async fn raise_fence(&self, job: &str, lease: i64) -> Result<Option<Fence>> {
         match self {
-            Self::Redis(redis) => redis.raise_fence(job).await,
-            Self::Memcached(memcached) => memcached.raise_fence(job).await,
-            Self::Absent => Ok(Fence::default()),
+            Self::Redis(redis) => redis.raise_fence(job, lease).await,
+            Self::Memcached(memcached) => memcached.raise_fence(job).await.map(Some),
+            Self::Absent => Ok(Some(Fence::default())),
         }
     }
 

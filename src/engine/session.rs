@@ -99,9 +99,16 @@ impl<'a> Session<'a> {
     pub async fn open(&self, purpose: Purpose) -> Result<(Guard<'a>, Backlog)> {
         let cache = self.engine.cache(self.job);
         cache.claim(self.state.id()).await?;
-        let fence = cache.raise_fence(&self.job.name).await?;
-        *self.fence.lock() = Some(fence.clone());
-        self.state.confirm(self.lease).await?;
+        let fence = loop {
+            let raised = cache.raise_fence(&self.job.name, self.lease.epoch).await?;
+            self.fence.lock().clone_from(&raised);
+            self.state.confirm(self.lease).await?;
+            match raised {
+                Some(fence) => break fence,
+                // There is no later lease, so that fence is from a state database that was replaced.
+                None => cache.only_redis()?.remove_fence(&self.job.name).await?,
+            }
+        };
         if self.owes_event.load(Ordering::Relaxed) {
             // What the last holder wrote is not known, but now no more of it can land.
             let mut changed = Changed::under(self.job.key.prefix());

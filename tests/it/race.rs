@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use crate::promises::Gate;
 use crate::purges::serve;
 use crate::support::database::{Database, Kind};
+use crate::support::process::signal;
 use crate::support::project::{Project, Running};
 use crate::support::redis::{Redis, Setup};
 use crate::support::wait_for;
@@ -139,6 +141,37 @@ fn freeze_a_run(project: &Project) -> Running {
         }
         warm.wait();
     }
+}
+
+#[test]
+fn a_process_that_froze_before_raising_its_fence_leaves_the_next_one_standing() {
+    let (database, redis) = (Database::with_items(Kind::Postgres, 10), Redis::start());
+    let gate = Gate::close(&database);
+    let project = Project::new(&database, &redis, &items().replace("from items", "from gated"));
+    signal(redis.nodes[0].server.pid, "STOP");
+    let frozen = project.start(&["warm", "--json"]);
+    let state = || rusqlite::Connection::open(project.path("state/preheat.db"));
+    let has_begun = || state()?.query_row("select 1 from preheat_runs", [], |_| Ok(()));
+    wait_for("the lease", || project.path("state/preheat.db").exists() && has_begun().is_ok());
+    while {
+        frozen.signal("STOP");
+        state().unwrap().execute("update preheat_jobs set lease_until = 1", []).is_err()
+    } {
+        frozen.signal("CONT");
+    }
+    signal(redis.nodes[0].server.pid, "CONT");
+
+    let next = project.start(&["warm"]);
+    gate.wait_until_reached();
+    frozen.signal("CONT");
+    assert_eq!(frozen.wait().expect(1).reports()[0]["status"], "interrupted");
+    gate.open();
+    next.wait().expect(0);
+
+    // A new state database counts its leases from the start.
+    std::fs::remove_dir_all(project.path("state")).unwrap();
+    project.jobs(&items());
+    assert_eq!(project.warm()["unchanged"], 10);
 }
 
 #[test]

@@ -35,20 +35,22 @@ pub(super) enum Growth {
 }
 
 impl Redis {
-    /// Shuts out every earlier lease of `job`. The caller must confirm its lease *after* this, or
-    /// it could be shutting out a later one.
-    pub async fn raise_fence(&self, job: &str) -> Result<Fence> {
+    /// Shuts out every earlier lease of `job`. It is `None` if a primary has had a later one.
+    pub async fn raise_fence(&self, job: &str, lease: i64) -> Result<Option<Fence>> {
         let (key, epoch) = (self.job_fence(job), random_epoch());
         self.confirm().await?;
-        let nodes = self.everywhere(|node| {
-            let raise = node.eval(RAISE).arg(1).arg(node.local(&key)).arg(&epoch).take();
-            async move { node.ask_one::<()>(raise).await.map(|()| node.id) }
-        });
-        let nodes = nodes.await?;
-        Ok(Fence { key, epoch, nodes })
+        let nodes =
+            self.everywhere(|node| {
+                let raise =
+                    node.eval(RAISE).arg(1).arg(node.local(&key)).arg(&epoch).arg(lease).take();
+                async move {
+                    node.ask_one(raise).await.map(|is_raised: bool| is_raised.then_some(node.id))
+                }
+            });
+        let nodes: Option<_> = nodes.await?.into_iter().collect();
+        Ok(nodes.map(|nodes| Fence { key, epoch, nodes }))
     }
 
-    /// Removes the fence of a job that is no more.
     pub async fn remove_fence(&self, job: &str) -> Result<()> {
         self.unlink_everywhere(&self.job_fence(job)).await
     }
