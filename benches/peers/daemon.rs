@@ -19,6 +19,7 @@ const JOBS: usize = 1000;
 pub fn run(database: &Database) {
     println!("\nThe daemon\n");
     many_jobs(database);
+    ten_times_as_many(database);
     flush(database);
     for (rate, rows) in [(2000, 2500), (200_000, 250_000)] {
         limits(database, rate, rows);
@@ -66,6 +67,29 @@ fn many_jobs(database: &Database) {
 
     lateness(&project, "every minute, spread", "every = '1m'");
     lateness(&project, "all at the same second", "cron = '* * * * *'");
+}
+
+fn ten_times_as_many(database: &Database) {
+    let redis = Redis::start();
+    let project = crate::project(database, &redis, "never");
+    let tenants = Vec::from_iter((0..10 * JOBS).map(|number| format!("t{number}")));
+    project.jobs(&format!(
+        "[jobs.j]\nquery = \"select id, name, price from products where id <= 10 and :tenant <> ''\"\n\
+         key = '{{tenant}}:{{id}}'\nttl = '2d'\nevery = '1d'\nfor_each.tenant = {tenants:?}"
+    ));
+    let (check, _) = timed(|| project.run(&["check"]).expect(0));
+    let daemon = project.daemon();
+    let (first, ()) = timed(|| {
+        while redis.call::<usize>(&["DBSIZE"]) < 11 * tenants.len() {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    });
+    daemon.stop();
+    println!(
+        "{} jobs: `check` {:.0} ms, their first runs {first:.1} s",
+        tenants.len(),
+        check * 1e3
+    );
 }
 
 /// What `status` and the dashboard's pages ask for, when every job has its 100 runs on record.

@@ -122,7 +122,7 @@ fn pages(database: &Database, redis: &Redis) {
     };
     let list = |url: &str| serve("0.xml", &format!("<urlset><url><loc>{url}</loc></url></urlset>"));
     let page = serve("page", "a page");
-    edge("Sitemap indexes five deep", 5, 128, "deep", |depth, cap| {
+    edge("Sitemap indexes five deep", 5, 128, "more than 5 indexes", |depth, cap| {
         let top = (1..=depth).fold(list(&page), |child, level| {
             let index =
                 format!("<sitemapindex><sitemap><loc>{child}</loc></sitemap></sitemapindex>");
@@ -184,7 +184,8 @@ fn requests(database: &Database, redis: &Redis) {
         let mut others = Vec::new();
         // Those of the last attempt may take a moment to count as closed.
         wait_for("the other streams", || {
-            others.extend(open().send().unwrap().error_for_status());
+            let more = std::iter::from_fn(|| open().send().unwrap().error_for_status().ok());
+            others.extend(more.take(count - 1 - others.len()));
             others.len() == count - 1
         });
         answer(open())

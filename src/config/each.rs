@@ -24,8 +24,18 @@ type Choice<'a> = Vec<(Spanned<Cow<'a, str>>, Spanned<Value<'a>>)>;
 /// of each `{name}`, and as its `for_each`.
 pub(super) fn expand<'a>(file: &File, document: &mut DeTable<'a>, problems: &Problems) {
     let Some(Value::Table(jobs)) = document.get_mut("jobs").map(Spanned::get_mut) else { return };
-    for (name, job) in std::mem::take(jobs) {
-        let listed = job.get_ref().as_table().and_then(|table| table.get("for_each"));
+    for (name, mut job) in std::mem::take(jobs) {
+        // Taken out, or each of its jobs would copy the whole list.
+        let listed = match job.get_mut() {
+            Value::Table(table) => table.get_mut("for_each"),
+            _ => None,
+        };
+        let listed = listed.map(|listed| {
+            Spanned::new(
+                listed.span(),
+                std::mem::replace(listed.get_mut(), Value::Table(DeTable::new())),
+            )
+        });
         let refuse = |error: Error, at: usize| {
             problems.error(
                 error.within(format_args!("job `{}`", name.get_ref())),

@@ -53,7 +53,7 @@ impl Scheduler {
                 next_look = next_look.min(if at > now { at } else { now + SHORT_REST });
             }
         }
-        due.sort_by_key(|(due, slot)| {
+        due.sort_by_cached_key(|(due, slot)| {
             let is_not = |trigger| due.trigger != trigger;
             let priority = Reverse(slot.job.priority);
             (is_not(Trigger::Manual), priority, is_not(Trigger::Peak), due.at, slot.position)

@@ -11,11 +11,14 @@ pub struct Lanes<'a> {
     busy: HashMap<String, usize>,
     /// The jobs that are running. The copies of one share a query, and so a lane.
     running: HashSet<String>,
+    /// No other job can start. With thousands waiting, that is all that most need to hear.
+    is_full: bool,
 }
 
 impl<'a> Lanes<'a> {
     pub fn new<'j>(catalog: &'a Catalog, running: impl Iterator<Item = &'j Job>) -> Self {
-        let mut lanes = Self { catalog, busy: HashMap::new(), running: HashSet::new() };
+        let mut lanes =
+            Self { catalog, busy: HashMap::new(), running: HashSet::new(), is_full: false };
         running.for_each(|job| lanes.count(job));
         lanes
     }
@@ -23,21 +26,25 @@ impl<'a> Lanes<'a> {
     /// Counts `job` as running, if there is room for it. No run starts only to wait for a permit,
     /// and the last lane is kept for a source that has none.
     pub fn admit(&mut self, job: &Job) -> bool {
-        let busy = self.busy.get(&job.source).copied().unwrap_or(0);
-        let kept = usize::from(busy > 0 && self.busy.len() < self.catalog.sources.len());
-        let permits =
-            self.catalog.sources.get(&job.source).map_or(0, |it| it.limits.max_concurrent);
-        let fits = self.running.contains(&job.family)
-            || busy < permits && self.running.len() + kept < self.catalog.max_concurrent_runs;
+        let fits = job.copies > 1 && self.running.contains(&job.family)
+            || !self.is_full && self.has_room_for(&job.source);
         if fits {
             self.count(job);
         }
         fits
     }
 
+    fn has_room_for(&self, source: &str) -> bool {
+        let busy = self.busy.get(source).copied().unwrap_or(0);
+        let kept = usize::from(busy > 0 && self.busy.len() < self.catalog.sources.len());
+        let permits = self.catalog.sources.get(source).map_or(0, |it| it.limits.max_concurrent);
+        busy < permits && self.running.len() + kept < self.catalog.max_concurrent_runs
+    }
+
     fn count(&mut self, job: &Job) {
         if self.running.insert(job.family.clone()) {
             *self.busy.entry(job.source.clone()).or_default() += 1;
+            self.is_full = !self.catalog.sources.keys().any(|source| self.has_room_for(source));
         }
     }
 }

@@ -139,7 +139,7 @@ impl Scheduler {
             let next_look = self.next_look.filter(|_| !draining);
             let wait = next_look
                 .map_or(Duration::MAX, |next| (next - Utc::now()).to_std().unwrap_or_default());
-            let looked = tokio::select! {
+            let mut looked = tokio::select! {
                 biased;
                 _ = pulses.tick() => {
                     pulse(self.census);
@@ -165,15 +165,16 @@ impl Scheduler {
                 Some(command) = self.commands.recv() => self.obey(command).await,
                 () = sleep(wait) => continue,
             };
+            // One look at what is due serves all the sessions that have ended.
+            while let Some(ended) = self.sessions.try_join_next_with_id() {
+                looked = looked.and(self.finish(ended, &mut announce).await);
+            }
             if let (true, Err(error)) = (std::mem::replace(&mut was_fine, looked.is_ok()), &looked)
             {
                 tracing::warn!("cannot see what is due: {error}");
             }
             if looked.is_err() {
                 // The alarm will have rung again, and would come before these for as long as this lasts.
-                while let Some(ended) = self.sessions.try_join_next_with_id() {
-                    _ = self.finish(ended, &mut announce).await;
-                }
                 for _ in 0..self.commands.len() {
                     if let Ok(command) = self.commands.try_recv() {
                         _ = self.obey(command).await;

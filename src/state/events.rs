@@ -104,12 +104,12 @@ pub(super) async fn append(
     }
     super::insert(write, "preheat_events (version, previous, event)", &rows).await?;
     for (job, version) in jobs {
-        // Its copies for further caches too.
-        query("update preheat_jobs set version = $2 where name = $1 or substr(name, 1, length($1) + 1) = $1 || '@'")
-            .bind(job)
-            .bind(version)
-            .execute(&mut *write)
-            .await?;
+        // Its copies for further caches too, by a range that the index serves. `A` comes after `@`.
+        let note = write.dialect.sql(
+            "update preheat_jobs set version = $2
+             where name = $1 or name {bytewise} > $1 || '@' and name {bytewise} < $1 || 'A'",
+        );
+        query(note).bind(job).bind(version).execute(&mut *write).await?;
     }
     Ok((first..=previous).collect())
 }

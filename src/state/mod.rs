@@ -1,6 +1,6 @@
 //! The state database: the durable authority on leases, runs, ledgers, purges and events.
 //!
-//! One set of statements serves SQLite and PostgreSQL. They differ only in how they tell the time.
+//! One set of statements serves SQLite and PostgreSQL. [`Dialect`] has what differs.
 
 mod changes;
 mod copies;
@@ -44,11 +44,14 @@ const CONNECTIONS: u32 = 6;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What differs between the two databases.
+#[derive(Debug)]
 struct Dialect {
     /// The time in milliseconds.
     now: &'static str,
     /// Ends a subquery so that its row stays as it is until the statement commits.
     locked: &'static str,
+    /// Follows a text so that it is ordered by its bytes.
+    bytewise: &'static str,
     /// Runs on each new connection.
     setup: &'static str,
 }
@@ -56,6 +59,7 @@ struct Dialect {
 const SQLITE: Dialect = Dialect {
     now: "cast(unixepoch('subsec') * 1000 as bigint)",
     locked: "",
+    bytewise: "",
     setup: "pragma busy_timeout = 10000; pragma journal_mode = wal; pragma synchronous = full;
         pragma cache_size = -256",
 };
@@ -63,6 +67,7 @@ const SQLITE: Dialect = Dialect {
 const POSTGRES: Dialect = Dialect {
     now: "cast(extract(epoch from clock_timestamp()) * 1000 as bigint)",
     locked: "for share",
+    bytewise: r#"collate "C""#,
     // A process that freezes inside a transaction must not keep its locks.
     setup: "set idle_in_transaction_session_timeout = '5s'; set statement_timeout = '60s'",
 };
@@ -189,11 +194,16 @@ impl State {
         _ = tokio::time::timeout(TIMEOUT, self.pool.current().close()).await;
     }
 
-    /// A statement, with the database's own words for `{now}` and `{locked}`.
     fn sql(&self, text: &str) -> AssertSqlSafe<String> {
-        AssertSqlSafe(
-            text.replace("{now}", self.dialect.now).replace("{locked}", self.dialect.locked),
-        )
+        self.dialect.sql(text)
+    }
+}
+
+impl Dialect {
+    /// A statement, with the database's own words for `{now}`, `{locked}` and `{bytewise}`.
+    fn sql(&self, text: &str) -> AssertSqlSafe<String> {
+        let text = text.replace("{now}", self.now).replace("{locked}", self.locked);
+        AssertSqlSafe(text.replace("{bytewise}", self.bytewise))
     }
 }
 

@@ -9,8 +9,8 @@ use sqlx::{Any, AnyConnection, AssertSqlSafe, Encode, Transaction, Type};
 use tokio::sync::{MutexGuard, watch};
 use tokio::time::Instant;
 
-use super::State;
 use super::patient::Pool;
+use super::{Dialect, State};
 use crate::model::Result;
 
 /// How often followers look for what other processes have written.
@@ -21,6 +21,7 @@ const RARELY: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(super) struct Write<'a> {
     pub pool: &'a Pool,
+    pub dialect: &'static Dialect,
     transaction: Transaction<'static, Any>,
     _turn: Option<MutexGuard<'a, ()>>,
 }
@@ -95,7 +96,7 @@ impl State {
     pub(super) async fn write(&self) -> Result<Write<'_>> {
         let turn = self.turn().await;
         let transaction = self.pool.patiently(self.pool.current().begin()).await?;
-        Ok(Write { pool: &self.pool, transaction, _turn: turn })
+        Ok(Write { pool: &self.pool, dialect: self.dialect, transaction, _turn: turn })
     }
 
     /// Commits, and wakes the followers in this process.
