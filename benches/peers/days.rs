@@ -33,7 +33,7 @@ pub fn run(database: &Database) {
     let often = format!("every = '{STEP_MINUTES}m'");
     let jobs =
         TYPES.map(|kind| job(kind, "often", &often) + &job(kind, "hourly", "cron = '0 * * * *'"));
-    let peak = "peaks = [{ cron = '0 9 * * *', lasts = '2h' }]";
+    let peak = "every = '1h'\npeaks = [{ cron = '0 9 * * *', lasts = '2h' }]";
     project.jobs(&(jobs.concat() + &job("string", "peak", peak)));
     let set_clock = |minutes| {
         project.write("clock.new", format!("+{minutes}m"));

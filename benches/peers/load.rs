@@ -10,11 +10,6 @@ use crate::support::redis::{Redis, Setup, programs, version};
 use crate::support::{shared, wait_for};
 use serde_json::Value;
 
-/// Each way is timed this often, in turn with the others, and the median counts.
-const ROUNDS: usize = 3;
-/// Above this many rows only preheat runs, once and on one server, to show how it scales.
-const PEERS_UP_TO: u64 = 2_000_000;
-
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Way {
     Pipe,
@@ -67,7 +62,7 @@ pub fn run(database: &Database, rows: u64) {
     for program in programs().into_iter().rev() {
         let redis = Setup { program, ..Setup::node() }.start();
         let mut bench = Bench { rows, database, redis, project: Project::empty() };
-        let all = [
+        let ways = [
             Way::Pipe,
             Way::Cold,
             Way::Refresh,
@@ -76,10 +71,8 @@ pub fn run(database: &Database, rows: u64) {
             Way::ColdTtl,
             Way::RefreshTtl,
         ];
-        let ways: Vec<_> =
-            all.into_iter().filter(|way| rows <= PEERS_UP_TO || !way.is_peer()).collect();
         let mut samples = vec![Vec::new(); ways.len()];
-        for round in 0..if rows <= PEERS_UP_TO { ROUNDS } else { 1 } {
+        for round in 0..crate::ROUNDS {
             for (&way, samples) in
                 ways.iter().zip(&mut samples).filter(|(way, _)| round == 0 || **way != Way::Python)
             {
@@ -92,9 +85,6 @@ pub fn run(database: &Database, rows: u64) {
         let results: Vec<_> = ways.into_iter().zip(samples).collect();
         println!("\n{}, {rows} rows\n", version(&bench.redis.setup.program));
         print_table(&results);
-        if rows > PEERS_UP_TO {
-            break;
-        }
         let [pipe, refresh] = bench.write_bytes();
         println!(
             "\nWrite bytes: the pipe {pipe}, a refresh with 1% changed {refresh} ({:.2}%)",

@@ -59,9 +59,8 @@ pub fn read_token(admin: &AdminConfig) -> Result<SecretString> {
         Token::Generated(path) => path,
     };
     let unusable = |why: &dyn std::fmt::Display| {
-        Error::permanent(format!("cannot read the token in {}: {why}", path.display())).help(
-            "the daemon makes it once it has opened its state database, for its own user alone",
-        )
+        Error::permanent(format!("cannot read the token in {}: {why}", path.display()))
+            .help("the daemon makes it, for its own user alone; start that with `preheat run`")
     };
     match std::fs::read_to_string(path).map_err(|error| unusable(&error))?.trim() {
         "" => Err(unusable(&"the file is empty")),

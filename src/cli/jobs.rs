@@ -153,6 +153,9 @@ impl Foreground<'_> {
             tokio::select! {
                 () = signals.next() => {
                     cancel.cancel();
+                    if !waiting.is_empty() {
+                        bars.suspend(|| self.output.note(format_args!("jobs not started: {}", waiting.len())));
+                    }
                     outcomes.extend(waiting.drain(..).map(|index| (index, None)));
                 }
                 ended = under_way.next() => {

@@ -66,12 +66,7 @@ impl Engine {
         let fitting = self.catalog.jobs.iter().filter(|job| job.could_make(key));
         let job = fitting.max_by_key(|job| job.key.fixed_length());
         let job = job.and_then(|job| self.readiest(&job.family));
-        let mut ttl = None;
-        for (_, cache) in
-            self.caches.iter().filter(|(name, _)| job.is_none_or(|job| job.cache == **name))
-        {
-            ttl = ttl.or(cache.ttls(&[key.as_bytes()]).await?.pop().flatten());
-        }
+        let mut ttl = self.ttl_of(job, key).await?;
         let comparison = match job.filter(|job| job.filter.is_none()) {
             Some(job) if !job.has_cache() => Some(Err(Error::permanent(
                 "it is a page in a proxy, which cannot be asked what it has",
@@ -81,6 +76,10 @@ impl Engine {
         };
         let error = comparison.clone().and_then(Result::err).map(|error| error.message);
         let comparison = comparison.and_then(Result::ok);
+        if ttl.is_none() && matches!(comparison, Some(Comparison::Same | Comparison::Different)) {
+            // It has been written meanwhile, as just after a purge.
+            ttl = self.ttl_of(job, key).await?;
+        }
         Ok(Explanation {
             key: key.to_owned(),
             job: job.map(|job| job.family.clone()),
@@ -94,6 +93,17 @@ impl Engine {
             comparison,
             error,
         })
+    }
+
+    /// In the job's cache, or without a job in any.
+    async fn ttl_of(&self, job: Option<&Job>, key: &str) -> Result<Option<Ttl>> {
+        let mut ttl = None;
+        for (_, cache) in
+            self.caches.iter().filter(|(name, _)| job.is_none_or(|job| job.cache == **name))
+        {
+            ttl = ttl.or(cache.ttls(&[key.as_bytes()]).await?.pop().flatten());
+        }
+        Ok(ttl)
     }
 
     async fn compare_one(&self, job: &Job, key: &str) -> Result<Comparison> {

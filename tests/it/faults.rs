@@ -1,10 +1,14 @@
 //! A cache that is away, full or restarted, and rows that do not fit their job.
 
+use std::io::Read;
+use std::net::TcpStream;
+
 use crate::promises::Gate;
 use crate::support::database::{Database, Kind, PASSWORD};
 use crate::support::process::free_port;
 use crate::support::project::{Project, counts};
 use crate::support::redis::{Redis, Setup};
+use crate::support::scene::Scene;
 use crate::support::wait_for;
 use crate::{item, items};
 
@@ -76,6 +80,41 @@ fn a_cache_that_asks_for_a_password_says_so() {
     };
     warm("wr0ng").expect(1).says("authentication failed").hides("wr0ng");
     warm("p@ss/w#rd%41").expect(0);
+}
+
+#[test]
+fn a_login_that_does_not_fit_is_named_with_its_cause() {
+    let (database, redis) = (Database::with_items(Kind::Sqlite, 3), Redis::start());
+    let warm = |login: &str, path: &str| {
+        let url = redis.url().replace("//", &format!("//{login}")) + path;
+        Project::on(&database, &format!("url = '{url}'"), &items()).run(&["warm"])
+    };
+    warm(":s3cret@", "").expect(1).says("it takes no password").hides("s3cret");
+    warm("nobody@", "").expect(1).says("the user or the password is wrong");
+    redis.run(&["ACL", "SETUSER", "open", "on", "nopass", "~*", "&*", "+@all"]);
+    redis.run(&["CONFIG", "SET", "requirepass", "s3cret"]);
+    warm("", "/3").expect(1).says("it asks for a password");
+    warm("open@", "/3").expect(0);
+}
+
+#[test]
+fn a_server_that_closes_idle_connections_is_not_taken_for_a_new_one() {
+    let database = Database::with_items(Kind::Sqlite, 20_000);
+    let scene =
+        Scene::new(database, &(items() + "lookup = 'select id, name from items where id = :id'"));
+    let use_every_connection = || {
+        scene.api.get("/v1/keys/item:1");
+        assert_eq!(scene.api.post("/v1/jobs/items/run?wait=true", 200)["status"], "ok");
+    };
+    use_every_connection();
+    scene.redis.run(&["CONFIG", "SET", "timeout", "5"]);
+    let mut idle = TcpStream::connect(("127.0.0.1", scene.redis.nodes[0].port)).unwrap();
+    assert_eq!(idle.read(&mut [0]).unwrap(), 0);
+    let clients: String = scene.redis.call(&["CLIENT", "LIST"]);
+    assert!(clients.contains("cmd=ping"), "the readers' connection is gone: {clients}");
+    use_every_connection();
+    scene.wait_until_calm();
+    assert_eq!(scene.triggers("items"), ["startup", "manual", "manual"]);
 }
 
 #[test]

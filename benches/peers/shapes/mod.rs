@@ -17,7 +17,7 @@ use crate::support::redis::{Redis, Setup, programs, version};
 use crate::{medians_of, metered, timed};
 use table::{Place, Shape};
 
-/// Times the shapes whose names have one of the words in `only`, or else all.
+/// Times the shapes that `only` names, or else all.
 pub fn run(postgres: &Database, rows: u64, only: &[String]) {
     let setup = Setup { program: programs().pop().unwrap(), ..Setup::node() };
     println!("\n{}, {rows} rows, in milliseconds\n", version(&setup.program));
@@ -26,7 +26,7 @@ pub fn run(postgres: &Database, rows: u64, only: &[String]) {
     );
     println!("|---|---|---|---|---|---|---|---|---|");
     for shape in table::all(rows) {
-        if !only.is_empty() && !only.iter().any(|word| shape.name.contains(word)) {
+        if !only.is_empty() && !only.iter().any(|name| shape.name == name) {
             continue;
         }
         let other = match shape.source {

@@ -1,5 +1,6 @@
 //! One Memcached server, and the few connections that all jobs share to it.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use async_memcached::{Client, ErrorKind, Status};
@@ -17,13 +18,13 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Server {
     pub address: String,
     permits: Semaphore,
-    /// The connections that are not in use, and what tells them from those before a failure.
-    idle: Mutex<(NodeId, Vec<Client>)>,
+    /// The connections that are not in use, to be used in turn, and what tells them from those before a failure.
+    idle: Mutex<(NodeId, VecDeque<Client>)>,
 }
 
 impl Server {
     pub fn new((host, port): &HostPort) -> Self {
-        let idle = Mutex::new((NodeId::new(), Vec::new()));
+        let idle = Mutex::new((NodeId::new(), VecDeque::new()));
         Self { address: format!("{host}:{port}"), permits: Semaphore::new(CONNECTIONS), idle }
     }
 
@@ -44,7 +45,7 @@ impl Server {
                 Err(error) => error,
             };
             if error.retry == Retry::Passing {
-                *self.idle.lock() = (NodeId::new(), Vec::new());
+                *self.idle.lock() = (NodeId::new(), VecDeque::new());
             }
             match backoff
                 .next()
@@ -61,7 +62,7 @@ impl Server {
         F: Future<Output = Result<(Client, T)>>,
     {
         let _permit = self.permits.acquire().await;
-        let idle = self.idle.lock().1.pop();
+        let idle = self.idle.lock().1.pop_front();
         let working = async {
             match idle {
                 Some(client) => work(client).await,
@@ -71,22 +72,28 @@ impl Server {
         let (client, outcome) = timeout(TIMEOUT, working)
             .await
             .map_err(|_| Error::passing("no answer within 10s"))??;
-        self.idle.lock().1.push(client);
+        self.idle.lock().1.push_back(client);
         Ok(outcome)
     }
 }
 
 impl From<async_memcached::Error> for Error {
     fn from(error: async_memcached::Error) -> Self {
-        match error {
-            async_memcached::Error::Protocol(Status::Error(ErrorKind::Server(text))) if text.contains("too large") => {
-                Self::permanent("the value is larger than Memcached's items")
-                    .help("they hold 1 MB unless it is started with a larger `-I`; or cache fewer rows or columns")
+        const NEEDED: &str = "it has to be Memcached 1.6 or later, without a password or TLS";
+        let async_memcached::Error::Protocol(status) = error else {
+            return Self::passing(error).help("check that it is up");
+        };
+        match status {
+            Status::Error(ErrorKind::Server(text)) if text.contains("too large") => {
+                Self::permanent("the value is larger than Memcached's items").help(
+                    "they hold 1 MB unless it is started with a larger `-I`; or cache fewer rows or columns",
+                )
             }
-            async_memcached::Error::Protocol(Status::Error(ErrorKind::Server(text))) => Self::passing(text),
-            async_memcached::Error::Protocol(status) => Self::permanent(format!("it answered `{status}`"))
-                .help("it has to be Memcached 1.6 or later, without a password or TLS"),
-            error => Self::passing(error).help("check that it is up"),
+            Status::Error(ErrorKind::Server(text)) => Self::passing(text),
+            Status::Error(ErrorKind::Protocol(_)) => {
+                Self::permanent("its answer is not one that Memcached gives").help(NEEDED)
+            }
+            status => Self::permanent(format!("it answered `{status}`")).help(NEEDED),
         }
     }
 }

@@ -50,9 +50,11 @@ impl Dialer {
 
         let (mut login, database) = (Pipeline::new(), settings.db());
         let password = server.login.password.as_ref().map(ExposeSecret::expose_secret);
-        if let Some(password) = password.or(settings.password()) {
-            let username = server.login.username.as_deref().or(settings.username());
-            login.cmd("AUTH").arg(username).arg(password);
+        let password = password.or(settings.password());
+        let username = server.login.username.as_deref().or(settings.username());
+        if username.or(password).is_some() {
+            // A user with `nopass` takes any password.
+            login.cmd("AUTH").arg(username).arg(password.unwrap_or_default());
         }
         if database != 0 {
             login.cmd("SELECT").arg(database);
@@ -93,6 +95,10 @@ fn trusting(ca_file: Option<&Path>) -> Result<TlsConnector, Box<dyn std::error::
         Some(path) => CertificateDer::pem_file_iter(path)?.collect::<Result<_, _>>()?,
         None => SYSTEM_TRUST.clone(),
     });
+    if roots.is_empty() {
+        let holder = ca_file.map_or("the system".into(), |path| path.display().to_string());
+        return Err(format!("{holder} has no certificate to trust").into());
+    }
     let config = ClientConfig::builder_with_provider(default_provider().into())
         .with_safe_default_protocol_versions()?;
     Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()).into())

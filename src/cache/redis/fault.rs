@@ -47,16 +47,19 @@ impl Fault {
             return Self::unusable(address, cause);
         }
         let error = Error::passing(format!("cannot reach {address}: {cause}"));
-        Self::Link(error.help("check that it is up, and that `url` says rediss:// if it needs TLS"))
+        Self::Link(error.help("check that a Redis is up there; `url` says rediss:// for one with TLS, and for no other"))
     }
 
     /// A server that does not know `AUTH` repeats the password, so its words are not passed on.
     pub fn of_login(address: impl Display, error: &ServerError) -> Self {
         let (address, detail) = (address.to_string(), error.details().unwrap_or_default());
-        if error.code() == "WRONGPASS" || detail.to_uppercase().contains("AUTH") {
-            return Self::of_reply(&address, "WRONGPASS", "the user or the password is wrong");
-        }
-        Self::of_server(&address, error)
+        let cause = match error.code() {
+            "WRONGPASS" => "the user or the password is wrong",
+            "ERR" if detail.contains("without any password") => "it takes no password",
+            "ERR" if detail.to_uppercase().contains("AUTH") => "it takes no such login",
+            _ => return Self::of_server(&address, error),
+        };
+        Self::of_reply(&address, "WRONGPASS", cause)
     }
 
     pub fn of_server(address: &str, error: &ServerError) -> Self {

@@ -1,6 +1,7 @@
 //! One primary, and the few connections that all jobs share to it.
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -64,7 +65,9 @@ pub(super) struct Node {
     pub has_msetex: bool,
     dialer: Dialer,
     permits: Semaphore,
-    idle: Mutex<Vec<Connection>>,
+    /// They are used in turn. So the daemon's watch keeps each from being closed as idle, which
+    /// could not be told from a restart.
+    idle: Mutex<VecDeque<Connection>>,
     shared: OnceCell<(MultiplexedConnection, AbortOnDropHandle<()>)>,
 }
 
@@ -190,7 +193,7 @@ impl Node {
     /// A connection that nobody else uses meanwhile, as `WATCH` requires.
     pub async fn link(&self) -> Result<Link<'_>, Fault> {
         let permit = self.permits.acquire().await.map_err(|_| Fault::garbled())?;
-        let idle = self.idle.lock().pop();
+        let idle = self.idle.lock().pop_front();
         let connection = match idle {
             Some(connection) => connection,
             None => self.connect().await?,
@@ -219,6 +222,14 @@ impl Node {
         let replies =
             self.within(RESPONSE_TIMEOUT, shared.send_packed_commands(commands, 0, commands.len()));
         replies.await?.map_err(|error| Fault::unreachable(&self.address, error))
+    }
+
+    /// Keeps the readers' connection from being closed as idle, if there is one.
+    pub async fn ping_shared(&self) -> Result<(), Fault> {
+        if self.shared.initialized() {
+            self.ask_shared(redis::pipe().cmd("PING")).await?;
+        }
+        Ok(())
     }
 
     async fn connect(&self) -> Result<Connection, Fault> {
@@ -275,7 +286,7 @@ impl Link<'_> {
     }
 
     pub fn release(self) {
-        self.node.idle.lock().push(self.connection);
+        self.node.idle.lock().push_back(self.connection);
     }
 }
 

@@ -163,6 +163,7 @@ impl Redis {
 
     pub async fn marks(&self) -> Result<Vec<Mark>> {
         self.everywhere(|node| async move {
+            node.ping_shared().await?;
             let version: Option<i64> =
                 node.ask_one(cmd("GET").arg(node.mark_key(&self.namespace)).take()).await?;
             Ok(Mark { node: node.id, version: version.unwrap_or(0) })

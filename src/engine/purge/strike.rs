@@ -29,7 +29,7 @@ pub(super) struct Tally {
     pub existing: AtomicU64,
     /// The keys that it named.
     pub changed: Mutex<Changed>,
-    sample: Mutex<Vec<String>>,
+    sample: Mutex<Vec<Vec<u8>>>,
 }
 
 impl Tally {
@@ -45,7 +45,7 @@ impl Tally {
         self.changed.lock().note(key);
         let mut sample = self.sample.lock();
         if sample.len() < SAMPLE {
-            sample.push(String::from_utf8_lossy(key).into());
+            sample.push(key.into());
         }
     }
 
@@ -98,7 +98,7 @@ impl Purger {
         let (named, mut sample) = (tally.sample.lock().clone(), BTreeSet::new());
         for cache in &asked {
             let there = self.engine.caches[cache]
-                .exist(&Vec::from_iter(named.iter().map(String::as_bytes)))
+                .exist(&Vec::from_iter(named.iter().map(Vec::as_slice)))
                 .await?;
             sample.extend(
                 named.iter().zip(there).filter(|(_, there)| *there).map(|(key, _)| key.clone()),
@@ -120,7 +120,8 @@ impl Purger {
             .chain(caveat)
             .chain(paused)
             .reduce(|all, next| format!("{all}; {next}"));
-        Ok(Receipt { sample: Some(sample.into_iter().collect()), note, ..receipt })
+        let sample = sample.iter().map(|key| String::from_utf8_lossy(key).into());
+        Ok(Receipt { sample: Some(sample.collect()), note, ..receipt })
     }
 
     async fn paused_owner(&self, purge: &Purge) -> Result<Option<&str>> {
