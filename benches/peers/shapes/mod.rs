@@ -34,10 +34,6 @@ pub fn run(postgres: &Database, rows: u64, only: &[String]) {
             kind => Some(Database::private(kind, &["--innodb-buffer-pool-size=2G"])),
         };
         let database = other.as_ref().unwrap_or(postgres);
-        database.sql(&format!("drop table if exists t; create table t as {};", shape.table));
-        if shape.source == Kind::Postgres {
-            database.sql("vacuum analyze t; checkpoint");
-        }
         let cache = Cache::start(shape.place, &setup, rows);
         let bench = Bench { shape: &shape, database, cache };
         let [pipe, alone, cold, refresh, by_http, scan, purge, peak] =
@@ -95,6 +91,12 @@ struct Bench<'a> {
 impl Bench<'_> {
     /// The seconds of each way, and preheat's peak memory. A peer that there is not takes NaN.
     fn round(&self) -> [f64; 8] {
+        // Anew, since a changed row moves, and the peers order their lists by `id`.
+        self.database
+            .sql(&format!("drop table if exists t; create table t as {};", self.shape.table));
+        if self.shape.source == Kind::Postgres {
+            self.database.sql("vacuum analyze t; checkpoint");
+        }
         let project = Project::empty();
         project.connect(
             &format!("url = '{}'", crate::url(self.database)),
