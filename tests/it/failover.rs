@@ -183,7 +183,10 @@ fn move_slot_of(redis: &Redis, key: &str, to: Option<usize>, midway: impl FnOnce
     {
         migrate(&key);
     }
-    [to, from].iter().for_each(|node| node.call(&["CLUSTER", "SETSLOT", &slot, "NODE", &to_id]));
+    let settle = ["CLUSTER", "SETSLOT", &slot, "NODE", &to_id];
+    [to, from].iter().for_each(|node| node.call(&settle));
+    // The others are told too. One that has yet to meet the new owner learns it by gossip.
+    redis.nodes.iter().for_each(|node| _ = node.try_call::<()>(&settle));
 }
 
 fn triggers(daemon: Running) -> Vec<serde_json::Value> {
